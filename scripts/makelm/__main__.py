@@ -1,0 +1,5 @@
+import sys
+
+from makelm.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Benchmarks: their trials, metrics and selection."""

@@ -1,0 +1,1 @@
+"""Building, loading and saving models, and faster forward passes over their weights."""

@@ -1,0 +1,1 @@
+"""One module for each objective or benchmark: its settings and the steps that it needs."""

@@ -1,0 +1,40 @@
+"""What a profile gives to a job. None of it enters keys."""
+
+from pydantic import NonNegativeInt, PositiveInt, field_validator
+
+from makelm.study.settings import Settings, parse_megabytes, parse_seconds
+
+
+class Resources(Settings):
+    threads: PositiveInt | None = None
+    """CPU threads. By default the cores are divided among the study's steps of that kind."""
+    memory: str = "4GB"
+    """Memory for the job, such as `16GB`. Preprocessing sizes its buffers to stay under it."""
+    time: str = "1h"
+    """Time to ask of a scheduler, such as `30m` or `24h`."""
+    gpus: NonNegativeInt = 0
+    """GPUs on each node."""
+    micro_batch_size: PositiveInt | None = None
+    """Examples in one forward pass on one process. By default its whole share of the batch."""
+    jobs: PositiveInt | None = None
+    """Parallel jobs for a step that can be split, such as tokenizing a corpus."""
+
+    @field_validator("memory")
+    @classmethod
+    def _is_memory(cls, value: str) -> str:
+        parse_megabytes(value)
+        return value
+
+    @field_validator("time")
+    @classmethod
+    def _is_duration(cls, value: str) -> str:
+        parse_seconds(value)
+        return value
+
+    @property
+    def memory_mb(self) -> int:
+        return parse_megabytes(self.memory)
+
+    @property
+    def time_seconds(self) -> int:
+        return parse_seconds(self.time)

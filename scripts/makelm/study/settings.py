@@ -1,0 +1,105 @@
+"""The base of every section of a study or profile, and which of its fields enter keys."""
+
+import re
+from enum import Enum
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, field_validator, model_validator
+
+T = TypeVar("T")
+
+
+class Keying(Enum):
+    """Marks a field, through `Annotated`, that doesn't always enter keys."""
+
+    NEVER = "never"
+    """It can't change the output, or it names something that enters as an input."""
+    UNLESS_DEFAULT = "unless default"
+    """Newer than stored results, with a default that keeps their behaviour."""
+
+
+class InvalidSetting(ValueError):
+    """Raised by a check across fields, to point at the one that should change."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        defer_build=True,
+    )
+
+    shorthand: ClassVar[str | None] = None
+    """The field that a bare value stands for, as in `optimizer: lamb`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_shorthand(cls, value: Any) -> Any:
+        if cls.shorthand and isinstance(value, str):
+            return {cls.shorthand: value}
+        return value
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _refuse_yes_for_one(cls, value: Any, validate: Any) -> Any:
+        result = validate(value)
+        if isinstance(value, bool) and type(result) in (int, float):
+            raise ValueError(f"a number is due here, not {str(value).lower()}")
+        return result
+
+    def keyed(self) -> dict[str, Any]:
+        """The settings that decide the output. Unset (None) ones are always left out."""
+        keyed = {}
+        for name, field in type(self).model_fields.items():
+            value = getattr(self, name)
+            if value is None or Keying.NEVER in field.metadata:
+                continue
+            if Keying.UNLESS_DEFAULT in field.metadata and value == field.get_default():
+                continue
+            keyed[name] = _plain(value)
+        return keyed
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Settings):
+        return value.keyed()
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value
+
+
+def as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+OneOrMore = Annotated[list[T], BeforeValidator(as_list)]
+
+_MEGABYTES = {"m": 1, "g": 1024, "t": 1024**2}
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def parse_megabytes(value: Any) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([mgt])(?:i?b)?", str(value).strip().lower())
+    if not match or float(match[1]) * _MEGABYTES[match[2]] < 1:
+        raise ValueError(f"'{value}' is no amount of memory. Write it as 500MB or 16GB")
+    return int(float(match[1]) * _MEGABYTES[match[2]])
+
+
+def parse_seconds(value: Any) -> int:
+    text = str(value).strip().lower().replace(" ", "").replace("min", "m")
+    if clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", text):
+        text = "{}h{}m{}s".format(*clock.groups())
+    amount = r"(\d+(?:\.\d+)?)([smhd])"
+    seconds = sum(float(number) * _SECONDS[unit] for number, unit in re.findall(amount, text))
+    if not re.fullmatch(f"(?:{amount})+", text) or seconds < 1:
+        raise ValueError(f"'{value}' is no duration. Write it as 90s, 30m, 1h30m or 2d")
+    return round(seconds)

@@ -1,0 +1,126 @@
+"""A step: one stored unit of work, named by a hash of all that decides its output."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+from makelm.study.settings import Settings
+
+Stage = Literal["download", "preprocess", "pretrain", "finetune", "evaluate", "report"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What all steps of one sort share. Functions are named as `module:name`, to load late."""
+
+    name: str
+    stage: Stage
+    version: int
+    """Goes up whenever the same settings and inputs would give another output."""
+    function: str
+    """Takes a `StepContext`, fills its folder and returns the result for the manifest."""
+    rule: str
+    """The rule in `rules/<stage>.smk` that runs it."""
+    light: bool = False
+    """Needs neither a compute node nor torch."""
+    batched: bool = False
+    """Several such steps may share one process."""
+    distributed: bool = False
+    """Runs a model: gets the profile's GPUs and ranks, and every rank calls `function`."""
+    part_function: str | None = None
+    """Run first by N parallel jobs, which leave their work in the scratch folder."""
+    part_rule: str | None = None
+
+
+@dataclass(frozen=True)
+class Stored:
+    """An input that another step makes: its folder, or `subpath` within it."""
+
+    stage: Stage
+    key: str
+    subpath: str = ""
+
+
+@dataclass(frozen=True)
+class Local:
+    """An input that is read in place: `files` under `root`, or `root` itself if it is a file."""
+
+    root: str
+    files: tuple[str, ...]
+    checksums: tuple[str, ...]
+    digest: str
+    size_bytes: int
+
+
+Input = Stored | Local
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A check on one input, made at planning if it is at hand, or else right after its download."""
+
+    role: str
+    function: str
+    """Takes the input's path and `arguments`, and raises `UserError`."""
+    place: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Step:
+    kind: Kind
+    key: str
+    name: str
+    entry: str
+    settings: dict[str, Any]
+    keyed_settings: dict[str, Any]
+    inputs: dict[str, Input]
+    requirements: tuple[Requirement, ...] = ()
+
+    @property
+    def parents(self) -> list[Stored]:
+        return [source for source in self.inputs.values() if isinstance(source, Stored)]
+
+    def output(self, subpath: str = "") -> Stored:
+        return Stored(self.kind.stage, self.key, subpath)
+
+
+def make_step(
+    kind: Kind,
+    name: str,
+    settings: Settings | Mapping[str, Any],
+    inputs: Mapping[str, Input] | None = None,
+    *,
+    entry: str = "",
+    requirements: tuple[Requirement, ...] = (),
+) -> Step:
+    if isinstance(settings, Settings):
+        everything, keyed = settings.model_dump(mode="json"), settings.keyed()
+    else:
+        everything = keyed = json.loads(json.dumps(dict(settings)))
+    inputs = dict(inputs or {})
+    identities = {
+        role: source.digest if isinstance(source, Local) else f"{source.key}/{source.subpath}"
+        for role, source in inputs.items()
+    }
+    key = digest_of([kind.name, kind.version, keyed, identities])
+    return Step(kind, key, name, entry, everything, keyed, inputs, requirements)
+
+
+def digest_of(value: Any) -> str:
+    """A hash of JSON data in which the order of keys, and `1` against `1.0`, don't count."""
+    text = json.dumps(_canonical(value), sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()[:20]
+
+
+def _canonical(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _canonical(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_canonical(item) for item in value]
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value

@@ -1,0 +1,1 @@
+"""The one training loop, with its engines, optimizers, schedules and objectives."""
