@@ -1,0 +1,1 @@
+"""Turns corpus files into documents, and documents into token shards."""

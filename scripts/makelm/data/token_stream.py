@@ -1,0 +1,44 @@
+"""The tokens of several Megatron shards as one long array that is read by position."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from makelm.data.megatron import MegatronReader
+
+# An open shard holds four file descriptors, and a process often has only 1,024.
+_MAX_OPEN_SHARDS = 64
+
+
+def shard_prefixes(folder: Path, split: str) -> list[Path]:
+    """The shards of `train` or `validation` in a tokenized corpus, in order."""
+    return sorted(path.with_suffix("") for path in folder.glob(f"{split}-*.idx"))
+
+
+class TokenStream:
+    def __init__(self, prefixes: Sequence[Path]) -> None:
+        self._prefixes = list(prefixes)
+        self._open = lru_cache(_MAX_OPEN_SHARDS)(MegatronReader)
+        self._starts = [0, *accumulate(self._open(prefix).num_tokens for prefix in prefixes)]
+        self.num_tokens = self._starts[-1]
+
+    def __reduce__(self) -> tuple[type, tuple[list[Path]]]:
+        return TokenStream, (self._prefixes,)
+
+    def read(self, start: int, length: int) -> NDArray[np.int64]:
+        if start < 0 or length < 0 or start + length > self.num_tokens:
+            raise IndexError(f"tokens {start} to {start + length} of {self.num_tokens}")
+        tokens = np.empty(length, np.int64)
+        done = 0
+        while done < length:
+            shard = bisect_right(self._starts, start + done) - 1
+            first = start + done - self._starts[shard]
+            part = self._open(self._prefixes[shard]).tokens[first : first + length - done]
+            tokens[done : done + len(part)] = part
+            done += len(part)
+        return tokens
