@@ -1,0 +1,69 @@
+# Each target sets up .venv/ when needed. `make help` lists them.
+CONFIG ?= config.yaml
+PROFILE ?= local
+WORKDIR ?= .
+PYTHON ?= python3
+
+BIN := .venv/bin
+RUNTIME := .venv/.runtime-installed
+DEV := .venv/.dev-installed
+
+# Single quotes keep spaces and shell characters in users' paths whole.
+quote = '$(subst ','\'',$(1))'
+STUDY = $(call quote,$(CONFIG)) --workdir $(call quote,$(WORKDIR))
+WHERE = --profile $(call quote,$(PROFILE))
+
+.DEFAULT_GOAL := all
+.PHONY: all plan dag install test test-slow lint format bench help
+
+all: $(RUNTIME) ## Run the study; ARGS= goes to Snakemake
+	@$(BIN)/makelm run $(STUDY) $(WHERE) -- $(ARGS)
+
+plan: $(RUNTIME) ## Check the study, and say what would run and why
+	@$(BIN)/makelm plan $(STUDY) $(WHERE)
+
+dag: $(RUNTIME) ## Print the graph of all steps for Graphviz
+	@$(BIN)/makelm dag $(STUDY)
+
+install: $(RUNTIME) ## Only set up .venv/
+
+test: $(DEV) ## Run the quick tests
+	$(BIN)/pytest -n 2 --dist loadgroup
+
+test-slow: $(DEV) ## Run the tests that need minutes or large downloads
+	$(BIN)/pytest -m slow
+
+lint: $(DEV) ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/snakefmt --check Snakefile rules
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/mypy
+
+format: $(DEV) ## Reformat the code
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/snakefmt Snakefile rules
+
+bench: $(DEV) ## Time makelm beside its peers; DATA= names a folder of text, ONLY= one benchmark
+	@$(BIN)/python -m benchmarks $(if $(DATA),--data $(call quote,$(DATA))) $(if $(ONLY),--only $(ONLY))
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
+	@echo "Options: CONFIG=$(CONFIG) PROFILE=$(PROFILE) WORKDIR=$(WORKDIR) PYTHON=$(PYTHON)"
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "makelm needs Python 3.11 or newer. Name one: make PYTHON=python3.12" >&2; exit 2; }
+	@$(PYTHON) -m venv .venv
+
+$(RUNTIME): envs/runtime.txt pyproject.toml | $(BIN)/pip
+	@echo "Installing pinned dependencies into .venv/ (a few minutes, once)" >&2
+	@$(BIN)/pip install --quiet --requirement envs/runtime.txt >&2
+	@$(BIN)/pip install --quiet --no-deps --editable . >&2
+	@touch $@
+
+$(DEV): envs/dev.txt $(RUNTIME)
+	@echo "Installing development tools into .venv/" >&2
+	@$(BIN)/pip install --quiet --requirement envs/dev.txt >&2
+	@touch $@
