@@ -1,0 +1,1 @@
+"""The download steps: the only code that touches the network."""

@@ -1,0 +1,1 @@
+"""Labelled data: from files as people have them to one normalised form."""

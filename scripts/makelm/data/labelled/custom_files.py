@@ -1,0 +1,199 @@
+"""Reads a user's own task, inferring its columns and labels where only one reading is possible."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from makelm.data.labelled import labels as label_cells
+from makelm.data.labelled.columns import (
+    Column,
+    find_column,
+    split_header,
+    take_columns,
+    texts,
+    usual_width,
+    with_header,
+)
+from makelm.data.labelled.examples import Examples
+from makelm.data.labelled.glue_files import KNOWN_COLUMNS
+from makelm.data.labelled.tables import Table, read_table
+from makelm.errors import UserError, suggest
+from makelm.study.label_names import plain_name
+
+_LABEL_NAMES = ("label", "labels", "gold_label", "target", "class", "category", "score")
+_TEXT_NAMES = (
+    ("sentence1", "sentence2"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("question", "sentence"),
+    ("text1", "text2"),
+    ("text_a", "text_b"),
+)
+_ID_NAME = re.compile(r"|(.*[\W_])?(id|idx|index)|unnamed: \d+|__index_level_\d+__", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class CustomTask:
+    kind: str
+    text_columns: Sequence[str] | None = None
+    label_column: str | None = None
+    labels: Sequence[str] | None = None
+
+
+def read_custom_task(
+    task: CustomTask, paths: Mapping[str, Path]
+) -> tuple[list[str] | None, dict[str, Examples]]:
+    """The label names and each split's examples. The first file settles what the task leaves open."""
+    labels = None if task.labels is None else [label_cells.spell(name) for name in task.labels]
+    text_names, label_name = task.text_columns, task.label_column
+    splits: dict[str, Examples] = {}
+    for split, path in paths.items():
+        table = _read(path, [*(text_names or ()), *([label_name] if label_name else ())])
+        if table.header is None:
+            text_at, label_at = _by_content(table, task, needs_labels=split != "test")
+        else:
+            label_at = _find_label(table, label_name, text_names, needs_labels=split != "test")
+            text_at = _find_texts(table, text_names, label_at)
+            text_names = [table.header[index] for index in text_at]
+            label_name = label_name if label_at is None else table.header[label_at]
+        first, *second = map(texts, take_columns(table, text_at))
+        if any(bool(second) != (other.second is not None) for other in splits.values()):
+            raise UserError(
+                f"{path} has another number of text columns than the task's other files."
+            )
+        column = None if label_at is None else take_columns(table, [label_at])[0]
+        values: list[int] | list[float] | None
+        if column is None or (split == "test" and label_cells.is_unlabelled(column, labels)):
+            values = None
+        elif task.kind == "regression":
+            values = label_cells.scores(column)
+        else:
+            labels = labels or _infer_labels(column)
+            cure = "Correct it, or list all labels under 'labels'."
+            values = label_cells.class_ids(column, labels, cure)
+        splits[split] = Examples(first, second[0] if second else None, values)
+    return (None if task.kind == "regression" else labels), splits
+
+
+def _read(path: Path, names: Sequence[str]) -> Table:
+    known = KNOWN_COLUMNS | {plain_name(name) for name in (*names, *_LABEL_NAMES, "id")}
+    table = with_header(read_table(path, known), known)
+    if table.header is not None or len(table.rows) < 2:
+        return table
+    # A header of unknown names: short words, none of which comes again in its column.
+    number, top = table.rows[0]
+    for index, cell in enumerate(top[: usual_width(table)]):
+        below = (cells[index].strip() for _, cells in table.rows[1:] if index < len(cells))
+        is_name = re.fullmatch(r"([^\W\d][\w-]*( [\w-]+){0,2})?", cell.strip())
+        if not is_name or cell.strip().casefold() in map(str.casefold, below):
+            return table
+    if not any(_is_numeric(table.rows[1:], index) for index in range(len(top))):
+        raise UserError(
+            f"{table.place(number)}: '{', '.join(top)}' may be a header or an example. "
+            "Name the columns with 'text_columns' and 'label_column', or add a header."
+        )
+    return split_header(table, 0)
+
+
+def _is_numeric(rows: Sequence[tuple[int, Sequence[str]]], index: int) -> bool:
+    sample = [cells[index] for _, cells in rows[:200] if index < len(cells)]
+    return 2 * sum(label_cells.as_number(cell) is not None for cell in sample) > len(sample)
+
+
+def _named(table: Table, name: str) -> int:
+    position = find_column(table, [name])
+    if position is None:
+        raise UserError(f"{table.path} has no column '{name}'. {suggest(name, table.header or ())}")
+    return position
+
+
+def _content_columns(table: Table) -> list[int]:
+    return [index for index, name in enumerate(table.header or ()) if not _ID_NAME.fullmatch(name)]
+
+
+def _find_label(
+    table: Table, name: str | None, text_names: Sequence[str] | None, *, needs_labels: bool
+) -> int | None:
+    if name is not None:
+        return _named(table, name) if needs_labels else find_column(table, [name])
+    taken = [_named(table, text) for text in text_names or ()]
+    free = [index for index in _content_columns(table) if index not in taken]
+    found = [i for label in _LABEL_NAMES if (i := find_column(table, [label])) in free]
+    if found and found[0] == find_column(table, ["label"]):
+        return found[0]
+    if not found and needs_labels:
+        found = free if text_names else [i for i in free if _is_label_like(table, i)]
+    if len(found) == 1 or not (found or needs_labels):
+        return found[0] if found else None
+    raise UserError(
+        f"{table.path}: it is not clear which column holds the labels. "
+        f"Set 'label_column' to one of: {', '.join(table.header or ())}."
+    )
+
+
+def _find_texts(table: Table, names: Sequence[str] | None, label_at: int | None) -> list[int]:
+    if names:
+        return [_named(table, name) for name in names]
+    free = [index for index in _content_columns(table) if index != label_at]
+    for pair in _TEXT_NAMES:
+        found = [i for name in pair if (i := find_column(table, [name])) is not None and i in free]
+        if len(found) == 2:
+            return found
+    if len(free) > 1:
+        free = [index for index in free if not _is_numeric(table.rows, index)]
+    if len(free) != 1:
+        raise UserError(
+            f"{table.path}: it is not clear which columns hold the text. "
+            f"Set 'text_columns' to one or two of: {', '.join(table.header or ())}."
+        )
+    return free
+
+
+def _is_label_like(table: Table, index: int) -> bool:
+    """Numbers, or a few short names that recur."""
+    cells = [label_cells.spell(row[index]) for _, row in table.rows if index < len(row)]
+    recurring = 2 * len(set(cells)) <= len(cells) and all(len(c.split()) <= 4 for c in cells)
+    return recurring or _is_numeric(table.rows, index)
+
+
+def _by_content(
+    table: Table, task: CustomTask, *, needs_labels: bool
+) -> tuple[list[int], int | None]:
+    width = usual_width(table)
+    label_at = [index for index in range(width) if _is_label_like(table, index)]
+    text_at = [index for index in range(width) if index not in label_at]
+    expected = (len(task.text_columns),) if task.text_columns else (1, 2)
+    if len(text_at) in expected and len(label_at) == needs_labels:
+        return text_at, label_at[0] if label_at else None
+    names = ", ".join([*(task.text_columns or ["text"]), task.label_column or "label"])
+    raise UserError(
+        f"{table.place(table.rows[0][0])}: there is no header, and it is not clear which of the "
+        f"{width} columns hold the text and the labels. Add a header that names {names}."
+    )
+
+
+def _infer_labels(column: Column) -> list[str]:
+    if column.class_names:
+        return column.class_names
+    written = label_cells.spellings(column)
+    by_lower_case: dict[str, str] = {}
+    for name in sorted(set(written) - {""}, reverse=True):
+        by_lower_case.setdefault(name.casefold(), name)
+    names = sorted(by_lower_case.values(), key=str.casefold)
+    numbers = [label_cells.as_number(name) for name in names]
+    if None not in numbers:
+        names.sort(key=lambda name: label_cells.as_number(name) or 0)
+    elif any(number is not None for number in numbers):
+        odd = min(names, key=written.count)
+        raise UserError(
+            f"{column.place(written.index(odd))}: the labels mix names and numbers, such as "
+            f"'{odd[:60]}'. Correct it, or list all labels under 'labels'."
+        )
+    if len(names) < 2 or len(names) > max(20, len(written) // 2):
+        raise UserError(
+            f"{column.table.path}: '{column.name}' has {len(names)} different labels in "
+            f"{len(written)} rows. Check 'label_column', list the labels under 'labels', "
+            "or for scores set 'kind: regression'."
+        )
+    return names

@@ -1,0 +1,1 @@
+"""GLUE: metrics, scoring of prediction files and the submission."""
