@@ -70,9 +70,9 @@ def is_windows_1252(path: Path, blocks: Iterable[bytes]) -> bool:
     return True
 
 
-def undecodable(path: Path, line: int, codec: str, error: UnicodeDecodeError) -> UserError:
+def undecodable(place: str, codec: str, error: UnicodeDecodeError) -> UserError:
     return UserError(
-        f"{path}, line {line}: byte 0x{error.object[error.start]:02x} is not valid {codec}. "
+        f"{place}: byte 0x{error.object[error.start]:02x} is not valid {codec}. "
         "Save the whole file as UTF-8, or set its encoding, as in 'encoding: cp1252'."
     )
 
@@ -95,7 +95,7 @@ def decode_text(path: Path, content: bytes, encoding: str | None = None) -> str:
         if may_be_windows_1252(codec, mark_size, encoding) and is_windows_1252(path, [content]):
             return content.decode("cp1252")
         line = content[: error.start].decode(codec, "replace").count("\n") + 1
-        raise undecodable(path, line, codec, error) from None
+        raise undecodable(f"{path}, line {line}", codec, error) from None
 
 
 def may_be_windows_1252(codec: str, mark_size: int, encoding: str | None) -> bool:

@@ -1,0 +1,111 @@
+"""Loads a tokenizer from a folder, with the ids that `AutoTokenizer` gives."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tokenizers import Tokenizer
+
+from makelm.data.plain_tokenizers import ROLES, load_plain_tokenizer
+from makelm.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+@dataclass(frozen=True)
+class TokenizerFiles:
+    backend: Tokenizer
+    """With padding and truncation off."""
+    vocab_size: int
+    """One more than the highest id, added tokens included."""
+    pad_id: int | None
+    cls_id: int | None
+    sep_id: int | None
+    mask_id: int | None
+    bos_id: int | None
+    eos_id: int | None
+    unk_id: int | None
+    special_ids: frozenset[int]
+
+    @property
+    def end_of_document_id(self) -> int | None:
+        return self.eos_id if self.sep_id is None else self.sep_id
+
+
+def load_tokenizer(folder: Path) -> TokenizerFiles:
+    _require_tokenizer_files(folder)
+    if plain := load_plain_tokenizer(folder):
+        backend, names = plain
+    else:
+        wrapper = load_hf_tokenizer(folder)
+        backend = getattr(wrapper, "backend_tokenizer", None)
+        if backend is None:
+            raise UserError(
+                f"{folder}: {type(wrapper).__name__} doesn't run on the tokenizers library. "
+                "Choose a tokenizer that has a tokenizer.json."
+            )
+        names = {role: getattr(wrapper, f"{role}_token") for role in ROLES}
+    backend.no_padding()
+    backend.no_truncation()
+    ids = {
+        f"{role}_id": backend.token_to_id(name) if name else None for role, name in names.items()
+    }
+    special = {id_ for id_, token in backend.get_added_tokens_decoder().items() if token.special}
+    special |= {id_ for id_ in ids.values() if id_ is not None}
+    vocab_size = max(backend.get_vocab().values()) + 1
+    return TokenizerFiles(backend, vocab_size, special_ids=frozenset(special), **ids)
+
+
+def load_hf_tokenizer(folder: Path) -> "PreTrainedTokenizerBase":
+    """The `transformers` tokenizer of a folder. No code from the folder is run."""
+    _require_tokenizer_files(folder)
+    import transformers
+
+    loader = transformers.AutoTokenizer
+    if not any((folder / f"{name}.json").is_file() for name in _DESCRIPTIONS):
+        loader = getattr(transformers, _class_for_bare_files(folder))
+    try:
+        tokenizer = loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    except Exception as error:  # The Rust side raises plain Exception.
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"{folder}: the tokenizer can't be loaded ({reason}). Check that its files are whole."
+        ) from error
+    # Lacking the files that it looks for, a class silently makes do with its special tokens.
+    if len(tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()) <= 1:
+        raise UserError(
+            f"{folder}: {type(tokenizer).__name__} finds no vocabulary here. "
+            "Add the model's tokenizer.json, or correct tokenizer_class in tokenizer_config.json."
+        )
+    return tokenizer
+
+
+_DESCRIPTIONS = ("config", "tokenizer_config", "tokenizer")
+
+
+def _class_for_bare_files(folder: Path) -> str:
+    for name, class_name in (
+        ("merges.txt", "GPT2Tokenizer"),
+        ("vocab.txt", "BertTokenizer"),
+        ("spiece.model", "T5Tokenizer"),
+        ("tokenizer.model", "LlamaTokenizer"),
+    ):
+        if (folder / name).is_file():
+            return class_name
+    raise UserError(f"{folder}: add the model's config.json, which says what tokenizer this is.")
+
+
+def _require_tokenizer_files(folder: Path) -> None:
+    if not folder.is_dir():
+        raise UserError(f"{folder} is no folder. Give the folder that holds the tokenizer's files.")
+    names = {path.name for path in folder.iterdir() if path.is_file()}
+    if not (
+        names & {"tokenizer.json", "vocab.txt"}
+        or names >= {"vocab.json", "merges.txt"}
+        or any(name.endswith((".model", ".spm")) for name in names)
+    ):
+        raise UserError(
+            f"{folder} holds no tokenizer. It needs tokenizer.json, or vocab.txt, "
+            "or vocab.json with merges.txt, or a SentencePiece model."
+        )
