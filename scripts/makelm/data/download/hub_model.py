@@ -1,4 +1,4 @@
-"""Downloads models and tokenizers from the hub: the files that `transformers` needs, and no code."""
+"""Downloads models and tokenizers from the hub: what `transformers` needs, and no code."""
 
 import re
 from collections.abc import Callable, Sequence

@@ -44,7 +44,7 @@ class CustomTask:
 def read_custom_task(
     task: CustomTask, paths: Mapping[str, Path]
 ) -> tuple[list[str] | None, dict[str, Examples]]:
-    """The label names and each split's examples. The first file settles what the task leaves open."""
+    """The label names and each split's examples. The first file settles what is left open."""
     labels = None if task.labels is None else [label_cells.spell(name) for name in task.labels]
     text_names, label_name = task.text_columns, task.label_column
     splits: dict[str, Examples] = {}

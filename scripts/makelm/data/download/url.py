@@ -1,0 +1,132 @@
+"""Downloads a URL: resumes, retries, checks the checksum and unpacks."""
+
+import hashlib
+import logging
+import re
+import shutil
+import time
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import requests
+import urllib3
+
+from makelm.data.download.archives import unpack
+from makelm.errors import UserError
+from makelm.store.context import StepContext
+
+log = logging.getLogger(__name__)
+
+RETRY_DELAYS_SECONDS: tuple[float, ...] = (1, 2, 4, 8, 16)
+"""The count starts anew whenever an attempt gets further than any before it."""
+TIMEOUT_SECONDS = 60
+_TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504)
+_DROPPED = (requests.ConnectionError, requests.Timeout, urllib3.exceptions.HTTPError)
+
+
+class _Transient(Exception):
+    """The server may do better when asked again."""
+
+
+def download_url(context: StepContext) -> dict[str, Any]:
+    url, expected = context.settings["url"], context.settings["sha256"].lower()
+    context.scratch.mkdir(parents=True, exist_ok=True)
+    partial = context.scratch / "download.part"
+    partial.touch()
+    if (actual := _sha256(partial)) != expected:
+        was_resumed = _fetch(url, partial)
+        if (actual := _sha256(partial)) != expected and was_resumed:
+            # The first part may be damaged, or of a file that has changed since.
+            partial.write_bytes(b"")
+            _fetch(url, partial)
+            actual = _sha256(partial)
+    size = partial.stat().st_size
+    if actual != expected:
+        partial.unlink()
+        raise UserError(
+            f"{_shown(url)} has the checksum {actual} ({size:,} bytes), but 'sha256' says "
+            f"{expected}. Check the URL; if you trust what it serves now, update 'sha256'."
+        )
+    if not unpack(partial, context.folder, _shown(url)):
+        shutil.move(partial, context.folder / _file_name(url))
+    return {"sha256": expected, "size_bytes": size}
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _file_name(url: str) -> str:
+    name = PurePosixPath(unquote(urlsplit(url).path)).name.replace("\0", "").lstrip(".")
+    return name or "download"
+
+
+def _shown(url: str) -> str:
+    """The URL without its password and query, which may be secret."""
+    return re.sub(r"(?<=//)[^/]*@", "", url).partition("?")[0]
+
+
+def _fetch(url: str, partial: Path) -> bool:
+    """Complete `partial`, and return whether it was put together from several answers."""
+    furthest, failures = partial.stat().st_size, 0
+    while True:
+        try:
+            return _request_rest(url, partial)
+        except requests.exceptions.SSLError as error:
+            raise UserError(
+                f"{_shown(url)} can't be reached securely ({_cause(error)}). Behind a proxy, "
+                "point REQUESTS_CA_BUNDLE at its certificate."
+            ) from None
+        except (*_DROPPED, _Transient) as error:
+            if partial.stat().st_size > furthest:
+                furthest, failures = partial.stat().st_size, 0
+            if failures == len(RETRY_DELAYS_SECONDS):
+                raise UserError(
+                    f"{_shown(url)} failed {failures + 1} times in a row ({_cause(error)}). Check "
+                    f"the network and run again: the {partial.stat().st_size:,} bytes so far are kept."
+                ) from None
+            log.warning("%s: %s. Trying again.", _shown(url), _cause(error))
+            time.sleep(RETRY_DELAYS_SECONDS[failures])
+            failures += 1
+        except requests.RequestException as error:
+            raise UserError(
+                f"{_shown(url)} can't be fetched ({type(error).__name__}). Check the URL."
+            ) from None
+
+
+def _cause(error: BaseException) -> str:
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    return str(error)
+
+
+def _request_rest(url: str, partial: Path) -> bool:
+    offset = partial.stat().st_size
+    headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={offset}-"} if offset else {})
+    with requests.get(url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS) as response:
+        status = response.status_code
+        if status == 416 and offset:  # Nothing is left to fetch, so the checksum decides.
+            return True
+        if status in _TRANSIENT_STATUSES:
+            raise _Transient(f"HTTP {status}")
+        if status not in (200, 206):
+            raise UserError(
+                f"{_shown(url)} answers HTTP {status} {response.reason}. Check the URL, "
+                "or download the file yourself and name it with 'path'."
+            )
+        # A server that ignores Range sends everything, and one may start before our offset.
+        given = re.match(r"bytes (\d+)-(\d+)/(\d+)?", response.headers.get("Content-Range", ""))
+        start = int(given[1]) if status == 206 and given else 0
+        with partial.open("r+b") as file:
+            file.truncate(start if start <= offset else 0)
+            if start > offset:
+                raise _Transient("the server sent another part than was asked for")
+            file.seek(start)
+            # Undecoded, as the checksum is of the bytes that curl or wget would save.
+            while block := response.raw.read1(1 << 20, decode_content=False):
+                file.write(block)
+        if given and given[3] and partial.stat().st_size < int(given[3]):
+            raise _Transient("the server sent only a part")
+    return start > 0
