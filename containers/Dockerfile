@@ -1,0 +1,14 @@
+# The locked dependencies of makelm; its own source is mounted at run time.
+# `makelm containers` gathers the build context: install.sh, runtime.txt and wheels/.
+ARG BASE_IMAGE=python:3.11-bookworm
+FROM ${BASE_IMAGE}
+
+ARG VARIANT=cpu
+COPY install.sh runtime.txt /opt/makelm/
+RUN --mount=type=bind,source=wheels,target=/run/wheels \
+    --mount=type=secret,id=ca \
+    --mount=type=secret,id=pip \
+    sh /opt/makelm/install.sh "${VARIANT}"
+
+ENV PATH=/opt/makelm/venv/bin:${PATH}
+CMD ["python"]
