@@ -1,0 +1,1 @@
+"""Fujitsu's PJM scheduler, as on Fugaku: job scripts, and submit, status and cancel."""
