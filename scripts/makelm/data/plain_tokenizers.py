@@ -82,7 +82,7 @@ def _load(folder: Path) -> tuple[Tokenizer, Names] | None:
     names = {role: settings.get(f"{role}_token", defaults.get(role)) for role in ROLES}
     specials = [token for token in dict.fromkeys(names.values()) if token is not None]
     added = list(saved.get_added_tokens_decoder().values()) if saved else []
-    if name == "PreTrainedTokenizer" and saved and "add_prefix_space" not in settings:
+    if name == "PreTrainedTokenizer" and saved and specials and "add_prefix_space" not in settings:
         prefixes_space = getattr(saved.pre_tokenizer, "add_prefix_space", False)
         declared = {token.content for token in added if token.special}
         return (saved, names) if declared >= set(specials) and not prefixes_space else None

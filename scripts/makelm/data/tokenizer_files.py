@@ -1,16 +1,29 @@
 """Loads a tokenizer from a folder, with the ids that `AutoTokenizer` gives."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer
 
-from makelm.data.plain_tokenizers import ROLES, load_plain_tokenizer
+from makelm.data.plain_tokenizers import BERT_TOKENS, GENERIC_CLASS, ROLES, load_plain_tokenizer
 from makelm.errors import UserError
+from makelm.files import read_json
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+log = logging.getLogger(__name__)
+
+# A tokenizer.json on its own lists special tokens, but not what they are for.
+_USUAL_TOKENS = (
+    *BERT_TOKENS.items(),
+    *((role, f"<{role}>") for role in ("pad", "unk", "mask")),
+    ("bos", "<s>"),
+    ("eos", "</s>"),
+    ("eos", "<|endoftext|>"),
+)
 
 
 @dataclass(frozen=True)
@@ -53,8 +66,9 @@ def load_tokenizer(folder: Path) -> TokenizerFiles:
     }
     special = {id_ for id_, token in backend.get_added_tokens_decoder().items() if token.special}
     special |= {id_ for id_ in ids.values() if id_ is not None}
-    vocab_size = max(backend.get_vocab().values()) + 1
-    return TokenizerFiles(backend, vocab_size, special_ids=frozenset(special), **ids)
+    vocab = backend.get_vocab()
+    _warn_of_lost_case(folder, backend, vocab)
+    return TokenizerFiles(backend, max(vocab.values()) + 1, special_ids=frozenset(special), **ids)
 
 
 def load_hf_tokenizer(folder: Path) -> "PreTrainedTokenizerBase":
@@ -63,9 +77,12 @@ def load_hf_tokenizer(folder: Path) -> "PreTrainedTokenizerBase":
     import transformers
 
     loader = transformers.AutoTokenizer
-    if not any((folder / f"{name}.json").is_file() for name in _DESCRIPTIONS):
+    if not any((folder / f"{name}.json").is_file() for name in ("config", "tokenizer_config")):
         loader = getattr(transformers, _class_for_bare_files(folder))
     try:
+        if _is_generic(folder):
+            # Beside a Qwen model AutoTokenizer would put Qwen's rules in place of the saved ones.
+            loader = transformers.PreTrainedTokenizerFast
         tokenizer = loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     except Exception as error:  # The Rust side raises plain Exception.
         reason = str(error).strip().partition("\n")[0]
@@ -78,14 +95,34 @@ def load_hf_tokenizer(folder: Path) -> "PreTrainedTokenizerBase":
             f"{folder}: {type(tokenizer).__name__} finds no vocabulary here. "
             "Add the model's tokenizer.json, or correct tokenizer_class in tokenizer_config.json."
         )
+    if not tokenizer.special_tokens_map:
+        added = tokenizer.get_added_vocab()
+        tokenizer.add_special_tokens(
+            {f"{role}_token": name for role, name in _USUAL_TOKENS if name in added}
+        )
     return tokenizer
 
 
-_DESCRIPTIONS = ("config", "tokenizer_config", "tokenizer")
+def _is_generic(folder: Path) -> bool:
+    """Whether the folder says that its tokenizer.json is to be taken as it is."""
+    settings = folder / "tokenizer_config.json"
+    declared = read_json(settings).get("tokenizer_class") if settings.is_file() else None
+    return declared in (GENERIC_CLASS, "TokenizersBackend")
+
+
+def _warn_of_lost_case(folder: Path, backend: Tokenizer, vocab: dict[str, int]) -> None:
+    lowers = backend.normalizer is not None and backend.normalizer.normalize_str("A") == "a"
+    if lowers and {"The", "the", "A", "a"} <= vocab.keys():
+        log.warning(
+            "%s: the vocabulary has capitals, but text is lower-cased. If that is not meant, "
+            'put {"do_lower_case": false} into its tokenizer_config.json.',
+            folder,
+        )
 
 
 def _class_for_bare_files(folder: Path) -> str:
     for name, class_name in (
+        ("tokenizer.json", GENERIC_CLASS),
         ("merges.txt", "GPT2Tokenizer"),
         ("vocab.txt", "BertTokenizer"),
         ("spiece.model", "T5Tokenizer"),

@@ -10,8 +10,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from makelm.data.corpus.batching import batched
 from makelm.data.corpus.documents import Reading, keep_usable
-from makelm.data.corpus.encoder import Encoder, batched
+from makelm.data.corpus.encoder import Encoder
 from makelm.data.corpus.pieces import Piece
 from makelm.files import atomic
 

@@ -1,6 +1,7 @@
 """A corpus that every machine has: Python's language reference and its library's docstrings."""
 
 import ast
+import gc
 import json
 import re
 import sysconfig
@@ -24,7 +25,11 @@ _MIN_WORDS = 8
 
 def write_python_docs(context: StepContext) -> dict[str, Any]:
     library = Path(sysconfig.get_path("stdlib"))
-    texts = list(dict.fromkeys(filter(None, map(_prose, _documentation(library)))))
+    gc.disable()  # Syntax trees have no cycles, and searching them for some takes much of the time.
+    try:
+        texts = list(dict.fromkeys(filter(None, map(_prose, _documentation(library)))))
+    finally:
+        gc.enable()
     if not texts:
         raise UserError(f"{library} holds no Python sources. Use a corpus of your own, by 'path'.")
     lines = [json.dumps({"text": text}) + "\n" for text in texts]

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
+from makelm.data.corpus.batching import batched, cut_passages
 from makelm.data.corpus.documents import Reading, keep_usable
-from makelm.data.corpus.encoder import batched, cut_passages
 from makelm.data.corpus.pieces import corpus_files, plan_pieces
 from makelm.data.plain_tokenizers import (
     BERT_TOKENS,
