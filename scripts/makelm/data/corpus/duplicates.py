@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _ENTRY = np.dtype([("high", "<u8"), ("low", "<u8"), ("position", "<i8")])
-_FAN_OUT_BITS = 6
+_FAN_OUT_BITS = 4
 
 
 def flag_duplicates(
@@ -48,7 +48,8 @@ def _repeats(entries: IO[bytes], scratch: Path, limit: int, shift: int) -> Itera
                 return
             # Only first copies go on, so that even a file of one document shrinks.
             block = block[~repeated]
-            numbers = (block["low"] >> np.uint64(shift % 64)) % (1 << _FAN_OUT_BITS)
+            half = block["low" if shift < 64 else "high"]
+            numbers = (half >> np.uint64(shift % 64)) % (1 << _FAN_OUT_BITS)
             for number in np.unique(numbers).tolist():
                 if number not in buckets:
                     buckets[number] = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115

@@ -8,8 +8,7 @@ from makelm.data.corpus.batching import batched, cut_passages
 from makelm.data.corpus.word_cache import (
     Encoded,
     WordCache,
-    encode_rows,
-    join_rows,
+    encode_plainly,
     tokenizes_word_by_word,
 )
 from makelm.data.megatron import token_dtype
@@ -57,4 +56,4 @@ class Encoder:
             )
         if self._words:
             return self._words.encode(texts)
-        return join_rows(list(encode_rows(self._backend, texts)), self.dtype)
+        return encode_plainly(self._backend, texts, self.dtype)

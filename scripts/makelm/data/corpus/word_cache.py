@@ -4,9 +4,11 @@ All ids come from `tokenizers`. Text is cut only where its pre-tokenizer is sure
 """
 
 import json
+import re
 import string
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, pairwise, repeat
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, compress, pairwise, repeat
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -55,9 +57,9 @@ class WordCache:
     def __init__(self, backend: Tokenizer, dtype: np.dtype[Any], memory_mb: int) -> None:
         self._backend, self._dtype = backend, dtype
         self._max_words = min(_MAX_WORDS, memory_mb * 1000)
-        added = backend.get_added_tokens_decoder().values()
-        self._starts_word = _word_starts([token.content for token in added])
-        self._skips_steps = not any(token.content.isalpha() for token in added)
+        added = [token.content for token in backend.get_added_tokens_decoder().values()]
+        self._starts_word = _word_starts(added)
+        self._simple_word = _simple_word(backend, added)
         self._lowers = bool(backend.normalizer) and backend.normalizer.normalize_str("A") == "a"
         self._space = backend.pre_tokenizer.pre_tokenize_str(" a")[0][0].removesuffix("a")
         self._forget()
@@ -96,42 +98,51 @@ class WordCache:
             self._forget()
         slots = np.fromiter(map(self._slots.get, words, repeat(-1)), np.int64, len(words))
         missing = np.flatnonzero(slots < 0)
-        if len(missing):
-            new = [words[index] for index in missing.tolist()]
-            ids, lengths = join_rows(self._tokenize(new), self._dtype)
-            slots[missing] = np.arange(len(new)) + len(self._slots)
-            self._slots.update(zip(new, slots[missing].tolist(), strict=True))
-            self._text_bytes += sum(map(len, new))
-            self._bounds = np.concatenate([self._bounds, len(self._ids) + np.cumsum(lengths)])
-            self._ids = np.concatenate([self._ids, ids])
+        new = [words[index] for index in missing.tolist()]
+        simple = np.fromiter(map(bool, map(self._simple_word.fullmatch, new)), bool, len(new))
+        for chosen, tokenize in ((simple, self._by_model), (~simple, self._by_pipeline)):
+            if group := list(compress(new, chosen.tolist())):
+                ids, lengths = tokenize(group)
+                numbers = range(len(self._slots), len(self._slots) + len(group))
+                slots[missing[chosen]] = np.arange(numbers.start, numbers.stop)
+                self._slots.update(zip(group, numbers, strict=True))
+                self._text_bytes += sum(map(len, group))
+                self._bounds = np.concatenate([self._bounds, len(self._ids) + np.cumsum(lengths)])
+                self._ids = np.concatenate([self._ids, ids])
         return slots
 
-    def _tokenize(self, words: list[bytes]) -> list[list[int]]:
-        """Words of ASCII letters skip the costly steps before the model, whose effect is known."""
-        model, space = self._backend.model.tokenize, self._space
-        rows: list[list[int]] = []
-        others = []
-        for word in words:
-            if self._skips_steps and word.removeprefix(b" ").isalpha():
-                spelling = (word.lower() if self._lowers else word).decode().replace(" ", space)
-                rows.append([token.id for token in model(spelling)])
-            else:
-                others.append(len(rows))
-                rows.append([])
-        texts = (words[index].decode() for index in others)
-        for index, row in zip(others, encode_rows(self._backend, texts), strict=True):
-            rows[index] = row
-        return rows
+    def _by_pipeline(self, words: list[bytes]) -> Encoded:
+        return encode_plainly(self._backend, map(bytes.decode, words), self._dtype)
+
+    def _by_model(self, words: list[bytes]) -> Encoded:
+        """Simple words skip the costly steps before the model, whose effect on them is known."""
+        joined = b"|".join(words).decode()
+        spellings = (joined.lower() if self._lowers else joined).replace(" ", self._space)
+        tokens = map(self._backend.model.tokenize, spellings.split("|"))
+        return _flatten(tokens, self._dtype, attrgetter("id"))
 
 
-def encode_rows(backend: Tokenizer, texts: Iterable[str]) -> Iterator[list[int]]:
-    for batch in batched(texts, _BACKEND_CHARACTERS):
-        yield from (row.ids for row in backend.encode_batch_fast(batch, add_special_tokens=False))
+def encode_plainly(backend: Tokenizer, texts: Iterable[str], dtype: np.dtype[Any]) -> Encoded:
+    batches = batched(texts, _BACKEND_CHARACTERS)
+    encodings = (backend.encode_batch_fast(batch, add_special_tokens=False) for batch in batches)
+    return _flatten(map(attrgetter("ids"), chain.from_iterable(encodings)), dtype, int)
 
 
-def join_rows(rows: list[list[int]], dtype: np.dtype[Any]) -> Encoded:
-    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-    return np.fromiter(chain.from_iterable(rows), dtype, int(lengths.sum())), lengths
+def _flatten(rows: Iterable[Any], dtype: np.dtype[Any], id_of: Callable[[Any], int]) -> Encoded:
+    ids: list[int] = []
+    ends = [0]
+    for row in rows:
+        ids += map(id_of, row)
+        ends.append(len(ids))
+    return np.array(ids, dtype), np.diff(ends)
+
+
+def _simple_word(backend: Tokenizer, added_tokens: list[str]) -> re.Pattern[bytes]:
+    """Words that reach the model whole: ASCII letters or digits, perhaps after a space."""
+    if any(token.isalnum() for token in added_tokens):
+        return re.compile(rb"(?!)")
+    splits_digits = len(_steps(backend.pre_tokenizer, "pretokenizers")) > 1
+    return re.compile(rb" ?[A-Za-z]+" if splits_digits else rb" ?(?:[A-Za-z]+|[0-9]+)")
 
 
 def _word_starts(added_tokens: list[str]) -> NDArray[np.bool_]:
