@@ -86,7 +86,7 @@ def _open_splits(context: StepContext, commit: str) -> Iterator[dict[str, Any]]:
             try:
                 builder = datasets.load_dataset_builder(address, subset, revision=commit)
             except DatasetNotFoundError as error:
-                raise error.__cause__ or error from None  # The hub's own answer says more.
+                raise error.__context__ or error from None  # The hub's own answer says more.
             except ValueError:
                 subsets = datasets.get_dataset_config_names(address, revision=commit)
                 if subset in subsets or (subset is None and len(subsets) == 1):

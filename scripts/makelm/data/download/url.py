@@ -80,12 +80,12 @@ def _fetch(url: str, partial: Path) -> bool:
                 "point REQUESTS_CA_BUNDLE at its certificate."
             ) from None
         except (*_DROPPED, _Transient) as error:
-            if partial.stat().st_size > furthest:
-                furthest, failures = partial.stat().st_size, 0
+            if (size := partial.stat().st_size) > furthest:
+                furthest, failures = size, 0
             if failures == len(RETRY_DELAYS_SECONDS):
                 raise UserError(
                     f"{_shown(url)} failed {failures + 1} times in a row ({_cause(error)}). Check "
-                    f"the network and run again: the {partial.stat().st_size:,} bytes so far are kept."
+                    f"the network and run again: the {size:,} bytes so far are kept."
                 ) from None
             log.warning("%s: %s. Trying again.", _shown(url), _cause(error))
             time.sleep(RETRY_DELAYS_SECONDS[failures])

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from makelm.data.labelled.delimited import MAX_TITLE_LINES
+from makelm.data.labelled.numbers import as_number
 from makelm.data.labelled.tables import Table
 from makelm.errors import UserError
 from makelm.study.label_names import plain_name
@@ -28,18 +29,29 @@ class Column:
 
 
 def with_header(table: Table, known_columns: Collection[str]) -> Table:
-    """Take as the header the first row that has one of `known_columns`, unless data is above it."""
+    """Take as the header the row that has most of `known_columns`, unless data is above it."""
     if table.header is not None:
         return table
-    width, start = usual_width(table), _title_length(table)
-    candidates = table.rows[: start + 2]
-    hits = [sum(plain_name(cell) in known_columns for cell in cells) for _, cells in candidates]
-    if max(hits) == 0:
-        return replace(table, rows=table.rows[start:])
-    position = hits.index(max(hits))
-    if position > start and hits[position] < min(width, 2):  # a text that reads "label"
-        return replace(table, rows=table.rows[start:])
-    return split_header(table, position)
+    width, start = usual_width(table), title_length(table)
+    top = [cells for _, cells in table.rows[:MAX_TITLE_LINES]]
+    hits = [sum(plain_name(cell) in known_columns for cell in cells) for cells in top]
+    position = max(range(len(top)), key=lambda row: (hits[row], row == start))
+    above = [cells for cells in top[:position] if _filled_width(cells) >= width]
+    # One name alone may be an example whose text is "label".
+    is_sure = hits[position] > 1 or (
+        hits[position] and not above and not _has_number(top[position])
+    )
+    if is_sure and len(above) < 4 and not any(map(_has_number, above)):
+        return split_header(table, position)
+    names = top[0][1:] if top[0][0] == "" else top[0]
+    has_text = any(as_number(cell) is None for cells in top[1:] for cell in cells)
+    if has_text and width > 1 and list(names) == [str(index) for index in range(len(names))]:
+        return replace(table, rows=table.rows[1:])  # pandas' 0, 1, 2 for no names
+    return table
+
+
+def _has_number(cells: Sequence[str]) -> bool:
+    return any(as_number(cell) is not None for cell in cells)
 
 
 def split_header(table: Table, position: int) -> Table:
@@ -61,10 +73,17 @@ def _filled_width(cells: Sequence[str]) -> int:
     return max((index + 1 for index, cell in enumerate(cells) if cell.strip()), default=0)
 
 
-def _title_length(table: Table) -> int:
+def title_length(table: Table) -> int:
     width = usual_width(table)
     top = table.rows[:MAX_TITLE_LINES]
     return next((i for i, (_, cells) in enumerate(top) if _filled_width(cells) >= width), 0)
+
+
+def unnumbered_columns(table: Table, num_needed: int) -> range:
+    """The columns of a table without a header, less a spare first one that counts the rows."""
+    width, first = usual_width(table), [cells[0].strip() for _, cells in table.rows]
+    counts = any(first == list(map(str, range(start, start + len(first)))) for start in (0, 1))
+    return range(counts and width > num_needed, width)
 
 
 def find_column(table: Table, names: Sequence[str]) -> int | None:
@@ -103,4 +122,7 @@ def texts(column: Column) -> list[str]:
                 f"{column.place(row)}: '{column.name}' {found}. Give it a text (pandas turns "
                 "'n/a' and 'null' into missing values unless keep_default_na=False)."
             )
-    return [str(cell).strip() for cell in column.cells]
+    stripped = [str(cell).strip() for cell in column.cells]
+    if not any(stripped):
+        raise UserError(f"{column.table.path}: '{column.name}' is empty in every row. Fill it in.")
+    return stripped

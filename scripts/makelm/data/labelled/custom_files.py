@@ -1,6 +1,7 @@
 """Reads a user's own task, inferring its columns and labels where only one reading is possible."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +13,14 @@ from makelm.data.labelled.columns import (
     split_header,
     take_columns,
     texts,
+    title_length,
+    unnumbered_columns,
     usual_width,
     with_header,
 )
 from makelm.data.labelled.examples import Examples
 from makelm.data.labelled.glue_files import KNOWN_COLUMNS
+from makelm.data.labelled.numbers import as_number
 from makelm.data.labelled.tables import Table, read_table
 from makelm.errors import UserError, suggest
 from makelm.study.label_names import plain_name
@@ -30,6 +34,7 @@ _TEXT_NAMES = (
     ("text1", "text2"),
     ("text_a", "text_b"),
 )
+_NO_LABEL = re.compile(r"-|\?|n/a|nan|null|#[\w/]+[!?]|#n/a", re.IGNORECASE)
 _ID_NAME = re.compile(r"|(.*[\W_])?(id|idx|index)|unnamed: \d+|__index_level_\d+__", re.IGNORECASE)
 
 
@@ -82,23 +87,24 @@ def _read(path: Path, names: Sequence[str]) -> Table:
     if table.header is not None or len(table.rows) < 2:
         return table
     # A header of unknown names: short words, none of which comes again in its column.
-    number, top = table.rows[0]
+    start = title_length(table)
+    (number, top), rest = table.rows[start], table.rows[start + 1 :]
     for index, cell in enumerate(top[: usual_width(table)]):
-        below = (cells[index].strip() for _, cells in table.rows[1:] if index < len(cells))
+        below = (cells[index].strip() for _, cells in rest if index < len(cells))
         is_name = re.fullmatch(r"([^\W\d][\w-]*( [\w-]+){0,2})?", cell.strip())
         if not is_name or cell.strip().casefold() in map(str.casefold, below):
             return table
-    if not any(_is_numeric(table.rows[1:], index) for index in range(len(top))):
+    if not any(_is_numeric(rest, index) for index in range(len(top))):
         raise UserError(
             f"{table.place(number)}: '{', '.join(top)}' may be a header or an example. "
             "Name the columns with 'text_columns' and 'label_column', or add a header."
         )
-    return split_header(table, 0)
+    return split_header(table, start)
 
 
 def _is_numeric(rows: Sequence[tuple[int, Sequence[str]]], index: int) -> bool:
     sample = [cells[index] for _, cells in rows[:200] if index < len(cells)]
-    return 2 * sum(label_cells.as_number(cell) is not None for cell in sample) > len(sample)
+    return 2 * sum(as_number(cell) is not None for cell in sample) > len(sample)
 
 
 def _named(table: Table, name: str) -> int:
@@ -152,7 +158,7 @@ def _find_texts(table: Table, names: Sequence[str] | None, label_at: int | None)
 
 def _is_label_like(table: Table, index: int) -> bool:
     """Numbers, or a few short names that recur."""
-    cells = [label_cells.spell(row[index]) for _, row in table.rows if index < len(row)]
+    cells = [str(row[index]).strip().casefold() for _, row in table.rows if index < len(row)]
     recurring = 2 * len(set(cells)) <= len(cells) and all(len(c.split()) <= 4 for c in cells)
     return recurring or _is_numeric(table.rows, index)
 
@@ -161,16 +167,29 @@ def _by_content(
     table: Table, task: CustomTask, *, needs_labels: bool
 ) -> tuple[list[int], int | None]:
     width = usual_width(table)
-    label_at = [index for index in range(width) if _is_label_like(table, index)]
-    text_at = [index for index in range(width) if index not in label_at]
+    candidates = unnumbered_columns(table, len(task.text_columns or ["text"]) + needs_labels)
+    label_at = [index for index in candidates if _is_label_like(table, index)]
+    text_at = [index for index in candidates if index not in label_at]
     expected = (len(task.text_columns),) if task.text_columns else (1, 2)
-    if len(text_at) in expected and len(label_at) == needs_labels:
+    if len(text_at) in expected and needs_labels <= len(label_at) <= 1:
         return text_at, label_at[0] if label_at else None
     names = ", ".join([*(task.text_columns or ["text"]), task.label_column or "label"])
     raise UserError(
         f"{table.place(table.rows[0][0])}: there is no header, and it is not clear which of the "
         f"{width} columns hold the text and the labels. Add a header that names {names}."
     )
+
+
+def _refuse_slips(column: Column, written: list[str], names: list[str]) -> None:
+    """A mark for a missing value, or a second spelling, must not become a class unasked."""
+    counts, seen = Counter(written), set()
+    for name in sorted(names, key=counts.__getitem__, reverse=True):
+        if _NO_LABEL.fullmatch(name) or (plain_name(name) or name) in seen:
+            raise UserError(
+                f"{column.place(written.index(name))}: '{name[:60]}' looks like a missing or "
+                "misspelt label. Correct it, or list all labels under 'labels'."
+            )
+        seen.add(plain_name(name) or name)
 
 
 def _infer_labels(column: Column) -> list[str]:
@@ -181,15 +200,17 @@ def _infer_labels(column: Column) -> list[str]:
     for name in sorted(set(written) - {""}, reverse=True):
         by_lower_case.setdefault(name.casefold(), name)
     names = sorted(by_lower_case.values(), key=str.casefold)
-    numbers = [label_cells.as_number(name) for name in names]
+    numbers = [as_number(name) for name in names]
     if None not in numbers:
-        names.sort(key=lambda name: label_cells.as_number(name) or 0)
+        names.sort(key=lambda name: as_number(name) or 0)
     elif any(number is not None for number in numbers):
-        odd = min(names, key=written.count)
+        odd = min(names, key=Counter(written).__getitem__)
         raise UserError(
             f"{column.place(written.index(odd))}: the labels mix names and numbers, such as "
             f"'{odd[:60]}'. Correct it, or list all labels under 'labels'."
         )
+    else:
+        _refuse_slips(column, written, names)
     if len(names) < 2 or len(names) > max(20, len(written) // 2):
         raise UserError(
             f"{column.table.path}: '{column.name}' has {len(names)} different labels in "

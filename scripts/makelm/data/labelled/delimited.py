@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 
+from makelm.data.labelled.numbers import as_number
 from makelm.errors import UserError
 from makelm.study.label_names import plain_name
 
@@ -21,13 +22,15 @@ _ESCAPED_CELL = re.compile(r'"(?=.*"".)(?:[^"]++|"")*+"')
 
 def split_rows(path: Path, text: str, known_columns: Collection[str]) -> Rows:
     """The rows that aren't empty. `known_columns` are plain names that a header may hold."""
-    text = text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
+    text = text.replace("\r\n", "\n")
+    if text.count("\r") > text.count("\n"):
+        text = text.replace("\r", "\n")
     if hint := re.match(r'"?sep=(.)"?\n', text):  # Excel's way to name the delimiter
         delimiter, text = hint[1], text[hint.end() - 1 :]
     else:
         delimiter = _find_delimiter(text, known_columns)
     bare = _split_bare(text, delimiter)
-    if '"' not in text:
+    if '"' not in text or not bare:
         return bare
     if delimiter == "\t" and not _is_written_with_quoting(text):
         return _unescaped(bare)
@@ -37,8 +40,10 @@ def split_rows(path: Path, text: str, known_columns: Collection[str]) -> Rows:
         if _is_rectangular(bare):
             return _unescaped(bare)
         raise
+    if all(re.fullmatch(_QUOTED, cell) for cell in bare[0][1]):
+        return quoted
     # Two stray quotes can pass for one long cell, which swallows the rows between them.
-    if len(quoted) < len(bare) and len(bare[-1][1]) > 1 and _is_rectangular(bare):
+    if 0 < len(quoted) < len(bare) and _is_rectangular(bare) and _has_more_labels(bare, quoted):
         return _unescaped(bare)
     return quoted
 
@@ -70,9 +75,8 @@ def _find_delimiter(text: str, known_columns: Collection[str]) -> str:
 
 
 def _split_bare(text: str, delimiter: str) -> Rows:
-    blank = f" {delimiter}\r"
-    lines = enumerate(text.split("\n"), 1)
-    return [(number, line.split(delimiter)) for number, line in lines if line.strip(blank)]
+    rows = ((number, line.split(delimiter)) for number, line in enumerate(text.split("\n"), 1))
+    return [(number, cells) for number, cells in rows if any(map(str.strip, cells))]
 
 
 def _split_quoted(path: Path, text: str, delimiter: str) -> Rows:
@@ -101,7 +105,8 @@ def _is_written_with_quoting(text: str) -> bool:
         return False
     # A writer quotes every row, or else only cells that need it (Excel: those with a comma too).
     quoted = re.findall(_QUOTED, text)
-    every_row = len(quoted) >= sum(bool(line.strip()) for line in text.split("\n")) - 1
+    rows = re.sub(_QUOTED, '"', text).split("\n")
+    every_row = len(quoted) >= sum(bool(row.strip()) for row in rows) - 1
     return every_row or all(re.search(r'["\t\n,;]', cell[1:-1]) for cell in quoted)
 
 
@@ -110,6 +115,20 @@ def _is_rectangular(rows: Rows) -> bool:
     widths = [len(cells) for _, cells in rows]
     start = widths.index(widths[-1])
     return start < MAX_TITLE_LINES and len(set(widths[start:])) == 1 and widths[-1] == max(widths)
+
+
+def _has_more_labels(bare: Rows, quoted: Rows) -> bool:
+    """Whether the lines within quoted cells have a label or an index each, and so are rows."""
+    whole = {number for number, cells in quoted if not any("\n" in cell for cell in cells)}
+    inner = [cells for number, cells in bare if number not in whole]
+    width = len(bare[-1][1])
+    if len(quoted[-1][1]) > width or any(len(cells) != width for cells in inner):
+        return False
+    for index in range(width):
+        seen = {cells[index] for _, cells in quoted if index < len(cells)}
+        if all(cells[index] in seen or as_number(cells[index]) is not None for cells in inner):
+            return True
+    return False
 
 
 def _unescaped(rows: Rows) -> Rows:

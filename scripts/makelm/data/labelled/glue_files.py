@@ -10,17 +10,22 @@ from makelm.data.labelled.columns import (
     find_column,
     take_columns,
     texts,
+    unnumbered_columns,
     usual_width,
     with_header,
 )
 from makelm.data.labelled.examples import Examples
+from makelm.data.labelled.numbers import as_number
 from makelm.data.labelled.tables import Table, read_table
 from makelm.errors import UserError
 from makelm.study.glue_tasks import ALL_TASKS, DIAGNOSTIC, STSB_RANGE, TASKS, Task, task_name
 from makelm.study.label_names import plain_name
 
 _PAIR, _NLI = ("sentence1", "sentence2"), ("premise", "hypothesis")
-_NEUTRAL_NAMES = {1: [("text",)], 2: [("text1", "text2"), ("text_a", "text_b")]}
+_NEUTRAL_NAMES: dict[int, list[tuple[str, ...]]] = {
+    1: [("text",)],
+    2: [("text1", "text2"), ("text_a", "text_b")],
+}
 _TEXT_NAMES = {
     "mrpc": [("#1 String", "#2 String")],
     "mnli": [_PAIR],
@@ -85,8 +90,8 @@ def read_glue_file(path: Path, task: Task, *, needs_labels: bool) -> GlueFile:
         labels = _read_labels(column, task)
     elif needs_labels:
         raise UserError(
-            f"{path} has no labels, which {task.title} keeps in a column named "
-            f"'{_label_names(task)[0]}'. GLUE's test files have none: use a dev or train file."
+            f"{path} has no labels, which {task.title} expects in a column named 'label'. "
+            "GLUE's test files have none: use a dev or train file."
         )
     else:
         labels = None
@@ -105,9 +110,9 @@ def _find_texts(table: Table, task: Task) -> list[int] | None:
 def _by_name(table: Table, task: Task) -> list[int]:
     found = _find_texts(table, task)
     fitting = [other for other in TASKS.values() if _find_texts(table, other)]
-    # QNLI has a column `sentence` too.
-    if found is None or any(len(other.text_columns) > len(found) for other in fitting):
-        titles = " or ".join(other.title for other in fitting if other is not task)
+    most = max((len(other.text_columns) for other in fitting), default=0)
+    if found is None or most > len(found):  # QNLI has a column `sentence` too.
+        titles = " or ".join(other.title for other in fitting if len(other.text_columns) == most)
         raise UserError(
             f"{table.path} has the columns {', '.join(table.header or ())}, but {task.title} needs "
             f"its text in {' and '.join(task.text_columns)}. "
@@ -119,24 +124,20 @@ def _by_name(table: Table, task: Task) -> list[int]:
 def _by_content(table: Table, task: Task, needs_labels: bool) -> tuple[list[int], int | None]:
     """Without a header: the original layout, or the texts with a label and perhaps an index."""
     width, num_texts = usual_width(table), len(task.text_columns)
-    if needs_labels and (positions := _POSITIONS.get((task.name, width))):
-        return list(positions[:-1]), positions[-1]
-    columns = [label_cells.spellings(column) for column in take_columns(table, range(width))]
-    counters = [[str(start + row) for row in range(len(table.rows))] for start in (0, 1)]
-    text_at, label_at = [], []
-    for index, cells in enumerate(columns):
-        if index == 0 and width > num_texts + needs_labels and cells in counters:
-            continue
-        sample = cells[:200]
+    candidates = unnumbered_columns(table, num_texts + needs_labels)
+    text_at: list[int] = []
+    label_at: list[int] = []
+    for index, column in zip(candidates, take_columns(table, candidates), strict=True):
+        sample = [label_cells.spell(cell) for cell in column.cells[:200]]
         fitting = sum(
-            label_cells.as_number(cell) is not None
-            or label_cells.class_id(cell, task.labels or ()) is not None
+            as_number(cell) is not None or label_cells.class_id(cell, task.labels or ()) is not None
             for cell in sample
         )
         (label_at if 2 * fitting > len(sample) else text_at).append(index)
     if len(text_at) == num_texts and len(label_at) <= 1:
         return text_at, label_at[0] if label_at else None
-    if positions := _POSITIONS.get((task.name, width)):
+    positions = _POSITIONS.get((task.name, width))
+    if positions and positions[-1] in label_at and set(positions[:-1]) <= set(text_at):
         return list(positions[:-1]), positions[-1]
     raise UserError(
         f"{table.place(table.rows[0][0])}: this is no header of {task.title}, and the {width} "

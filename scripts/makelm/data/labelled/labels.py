@@ -1,27 +1,18 @@
 """Turns a column of labels, written as names or numbers, into class ids or scores."""
 
-import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
 from makelm.data.labelled.columns import Column
+from makelm.data.labelled.numbers import as_number
 from makelm.errors import UserError
 from makelm.study.label_names import are_placeholders, find_label
 
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _ANSWERS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 _YES_LABELS = ("acceptable", "equivalent", "duplicate", "entailment")
-
-
-def as_number(cell: Any) -> float | None:
-    """The finite number that a cell spells, with a decimal point or comma."""
-    text = str(cell).strip().replace("\N{MINUS SIGN}", "-")
-    if not _NUMBER.fullmatch(text):
-        return None
-    number = float(text.replace(",", "."))
-    return number if math.isfinite(number) else None
 
 
 def spell(cell: Any) -> str:
@@ -29,8 +20,10 @@ def spell(cell: Any) -> str:
     if cell is None or cell != cell:
         return ""
     text = str(cell).lower() if isinstance(cell, bool) else str(cell).strip()
-    whole = re.fullmatch(r"\+?(-?\d+)[.,]0+", text)
-    return whole[1] if whole else text
+    text = unicodedata.normalize("NFKC", text)
+    if text.isalpha() or len(text) > 15 or (number := as_number(text)) is None:
+        return text
+    return str(int(number)) if number.is_integer() else text
 
 
 def spellings(column: Column) -> list[str]:

@@ -49,7 +49,7 @@ def read_table(path: Path, known_columns: Collection[str]) -> Table:
     else:
         text = read_text(path)
         named_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-        if re.match(r"\s*[\[{]" if named_json else r'\s*(\[\s*)?\{\s*"', text):
+        if named_json or re.match(r'\s*(\[\s*)?\{\s*"', text):
             table = _read_json(path, text)
         else:
             table = Table(path, None, split_rows(path, text, known_columns))
@@ -112,8 +112,8 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _records(document: Any) -> list[Any]:
     """The examples of a list, of a wrapper around one, or of the layouts that pandas writes."""
-    if isinstance(document, list):
-        return document
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document]
     columns = list(document.values())
     lists = [c for c in columns if isinstance(c, list) and c and isinstance(c[0], dict)]
     if len(lists) == 1:
