@@ -121,6 +121,9 @@ FORMS = {
     "ragged": bare([[*HEADER, "note"], [*ROWS[0], "seen"], [*ROWS[1], "", ""], *ROWS[2:]]),
     "escaped TSV": written([HEADER, *ROWS], delimiter="\t"),
     "all quoted": written([HEADER, *ROWS], delimiter="\t", quoting=csv.QUOTE_ALL),
+    "padded CSV": "".join(
+        ", ".join(written([[c]]).strip() for c in r) + "\n" for r in [HEADER, *ROWS]
+    ),
     "CSV": written([HEADER, *ROWS]),
     "semicolons": written([HEADER, *ROWS], delimiter=";"),
     "Excel's hint": "sep=;\r\n" + written([HEADER, *ROWS], delimiter=";"),

@@ -26,7 +26,7 @@ from makelm.study.glue_tasks import ALL_TASKS
 _REPO = r"(?P<repo>[^/]+/[^/]+)"
 _ROUTES = (
     rf"/api/(?P<type>model|dataset)s/{_REPO}"
-    r"(?:/(?P<verb>revision|tree|paths-info)/(?P<revision>[^/]+)(?:/(?P<path>.*))?)?",
+    r"(?:/(?P<verb>revision|tree|paths-info|auth-check))?(?:/(?P<revision>[^/]+))?/?(?P<path>.*)",
     rf"/(?:(?P<type>dataset)s/)?{_REPO}/(?P<verb>resolve)/(?P<revision>[^/]+)/(?P<path>.+)",
 )
 
@@ -125,9 +125,9 @@ class HubServer(FileServer):
         if (revision := route["revision"] or "main") not in history:
             return _error(404, "RevisionNotFound")
         commit, files = history[revision]
+        if verb in ("resolve", "auth-check") and repo in self.gated:
+            return _error(401, "GatedRepo")
         if verb == "resolve":
-            if repo in self.gated:
-                return _error(401, "GatedRepo")
             if name in self.broken:
                 return 400, {}, b""
             if name not in files:

@@ -13,6 +13,7 @@ import datasets
 import pyarrow
 import pyarrow.parquet
 from datasets.exceptions import DatasetNotFoundError, DatasetsError
+from huggingface_hub import HfApi
 
 from makelm.data.download.hub import hub_errors, pinned_commit
 from makelm.errors import UserError, suggest
@@ -85,8 +86,11 @@ def _open_splits(context: StepContext, commit: str) -> Iterator[dict[str, Any]]:
         with hub_errors("dataset", repo, commit):
             try:
                 builder = datasets.load_dataset_builder(address, subset, revision=commit)
-            except DatasetNotFoundError as error:
-                raise error.__context__ or error from None  # The hub's own answer says more.
+            except DatasetNotFoundError:
+                # `datasets` hides the hub's answer, which says why.
+                HfApi().auth_check(repo, repo_type="dataset")
+                HfApi().dataset_info(repo, revision=commit)
+                raise
             except ValueError:
                 subsets = datasets.get_dataset_config_names(address, revision=commit)
                 if subset in subsets or (subset is None and len(subsets) == 1):

@@ -1,7 +1,6 @@
 """Cuts TSV and CSV text into rows, finding out the delimiter and whether quotes are syntax."""
 
 import csv
-import io
 import re
 from collections import Counter
 from collections.abc import Collection
@@ -75,19 +74,21 @@ def _find_delimiter(text: str, known_columns: Collection[str]) -> str:
 
 
 def _split_bare(text: str, delimiter: str) -> Rows:
-    rows = ((number, line.split(delimiter)) for number, line in enumerate(text.split("\n"), 1))
+    # Line by line, since MNLI's 400 MB would otherwise be held once more.
+    lines = enumerate(re.finditer(r"(.*)\n?", text), 1)
+    rows = ((number, line[1].split(delimiter)) for number, line in lines)
     return [(number, cells) for number, cells in rows if any(map(str.strip, cells))]
 
 
 def _split_quoted(path: Path, text: str, delimiter: str) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    cell = rf"(?<![^\n{re.escape(delimiter)}]) *({_QUOTED}) *(?![^\n{re.escape(delimiter)}])"
-    source = io.StringIO(re.sub(cell, r"\1", text), newline="\n")
+    text = _without_padding(text, re.escape(delimiter))
+    source = (line[0] for line in re.finditer(r".*\n|.+", text))
     reader = csv.reader(source, delimiter=delimiter, strict=True)
     rows, line = [], 1
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
+            if any(map(str.strip, cells)):
                 rows.append((line, cells))
             line = reader.line_num + 1
     except csv.Error as error:
@@ -96,6 +97,11 @@ def _split_quoted(path: Path, text: str, delimiter: str) -> Rows:
             'Put the whole cell in quotes and double those inside it: "a ""b"" c".'
         ) from None
     return rows
+
+
+def _without_padding(text: str, delimiter: str) -> str:
+    """Drop spaces around quoted cells, as in `1, "a, b"`, which the csv module can't take."""
+    return re.sub(rf"(?<![^\n{delimiter}]) *({_QUOTED}) *(?![^\n{delimiter}])", r"\1", text)
 
 
 def _is_written_with_quoting(text: str) -> bool:

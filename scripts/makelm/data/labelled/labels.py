@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from makelm.data.labelled.columns import Column
@@ -19,8 +20,12 @@ def spell(cell: Any) -> str:
     """A label's name. Whole numbers have one spelling, and a missing label is empty."""
     if cell is None or cell != cell:
         return ""
-    text = str(cell).lower() if isinstance(cell, bool) else str(cell).strip()
-    text = unicodedata.normalize("NFKC", text)
+    return _spell_text(str(cell).lower() if isinstance(cell, bool) else str(cell))
+
+
+@lru_cache(maxsize=1024)
+def _spell_text(text: str) -> str:
+    text = unicodedata.normalize("NFKC", text).strip()
     if text.isalpha() or len(text) > 15 or (number := as_number(text)) is None:
         return text
     return str(int(number)) if number.is_integer() else text
