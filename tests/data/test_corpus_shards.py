@@ -83,6 +83,13 @@ def test_a_restart_with_other_jobs_does_only_the_missing_pieces(prepare, monkeyp
     assert merge_shards(context)["train"]["documents"] == 9
 
 
+def test_pieces_that_were_cut_elsewhere_are_not_reused(prepare, monkeypatch):
+    context = prepare(sample_texts(9))
+    tokenize_pieces(context)
+    monkeypatch.setattr(pieces, "_MIN_PIECE_BYTES", 1)
+    assert merge_shards(context)["train"]["documents"] == 9
+
+
 def test_the_held_out_share_is_as_asked_and_shares_no_text_with_training(prepare):
     context = prepare(sample_texts(1000) * 2, holdout_fraction=0.1)
     merge_shards(context)

@@ -39,7 +39,7 @@ def load_plain_tokenizer(folder: Path) -> tuple[Tokenizer, Names] | None:
         return None
 
 
-def bert_pipeline(vocab: dict[str, int], **normalization: bool | None) -> Tokenizer:
+def bert_pipeline(vocab: dict[str, int], **normalization: Any) -> Tokenizer:
     tokenizer = Tokenizer(models.WordPiece(vocab, unk_token=BERT_TOKENS["unk"]))
     tokenizer.normalizer = normalizers.BertNormalizer(**normalization)
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()

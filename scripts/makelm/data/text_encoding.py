@@ -51,7 +51,7 @@ def choose_encoding(path: Path, head: bytes, encoding: str | None = None) -> tup
         return named, 0
     if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 40:
         return f"utf-16-{'be' if even > odd else 'le'}", 0
-    if even + odd > len(head) / 100:
+    if even + odd > max(4, len(head) / 100):
         raise UserError(
             f"{path}, line 1: this is no UTF-8 text, since it is full of zero bytes. "
             "If it is text, save it as UTF-8 or set its encoding, as in 'encoding: utf-16'."

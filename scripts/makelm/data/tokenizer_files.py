@@ -52,12 +52,12 @@ def load_tokenizer(folder: Path) -> TokenizerFiles:
         backend, names = plain
     else:
         wrapper = load_hf_tokenizer(folder)
-        backend = getattr(wrapper, "backend_tokenizer", None)
-        if backend is None:
+        if not hasattr(wrapper, "backend_tokenizer"):
             raise UserError(
                 f"{folder}: {type(wrapper).__name__} doesn't run on the tokenizers library. "
                 "Choose a tokenizer that has a tokenizer.json."
             )
+        backend = wrapper.backend_tokenizer
         names = {role: getattr(wrapper, f"{role}_token") for role in ROLES}
     backend.no_padding()
     backend.no_truncation()

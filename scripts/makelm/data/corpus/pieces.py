@@ -8,7 +8,7 @@ from pathlib import Path
 
 from makelm.data.corpus.documents import Reading, read_documents
 from makelm.data.corpus.rows import row_group_sizes
-from makelm.data.corpus.sources import Segment, Source, inspect_file
+from makelm.data.corpus.sources import MAX_DOCUMENT_CHARACTERS, Segment, Source, inspect_file
 from makelm.store.context import StepContext
 from makelm.study.corpus_files import list_corpus_files
 
@@ -74,8 +74,13 @@ def _gather(
 
 def _cut(source: Source, reading: Reading, piece_bytes: int) -> Iterator[tuple[Segment, int]]:
     if source.layout == "parquet":
-        for index, size in enumerate(row_group_sizes(source.path)):
-            yield Segment(source, index, index + 1), size
+        start = size = 0
+        for end, group_size in enumerate(row_group_sizes(source.path), 1):
+            size += group_size
+            if size >= piece_bytes:
+                yield Segment(source, start, end), size
+                start, size = end, 0
+        yield Segment(source, start), size
         return
     start, size = 0, source.path.stat().st_size
     if boundary := _boundary(source, reading):
@@ -99,7 +104,8 @@ def _boundary(source: Source, reading: Reading) -> re.Pattern[bytes] | None:
 def _search(path: Path, boundary: re.Pattern[bytes], offset: int, size: int) -> int:
     """The end of a boundary at or after `offset`, or else `size`. Any boundary will do."""
     with path.open("rb") as file:
-        for start in range(offset, size, _SEARCH_BYTES):
+        # Giving up lets the reader refuse an oversized document without a long wait.
+        for start in range(offset, min(size, offset + MAX_DOCUMENT_CHARACTERS), _SEARCH_BYTES):
             file.seek(start)
             if found := boundary.search(file.read(_SEARCH_BYTES)):
                 return start + found.end()

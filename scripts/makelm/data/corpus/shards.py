@@ -1,6 +1,7 @@
 """The preprocessing stage: parallel jobs tokenize a corpus's pieces, and one joins them."""
 
 import logging
+import time
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -15,8 +16,11 @@ from makelm.data.megatron import token_dtype
 from makelm.data.tokenizer_files import load_tokenizer
 from makelm.errors import UserError
 from makelm.store.context import StepContext
+from makelm.study.steps import digest_of
 
 log = logging.getLogger(__name__)
+
+_PROGRESS_SECONDS = 30
 
 
 class Tokenization:
@@ -39,7 +43,9 @@ class Tokenization:
                 "Name an eos_token in its tokenizer_config.json."
             )
         self._pieces = plan_pieces(files, self._reading)
-        self.paths = [scratch / f"piece-{index:06d}" for index in range(len(self._pieces))]
+        # Named by the cuts, so that pieces left by a release that cut elsewhere are never used.
+        cuts = digest_of([[(s.start, s.end) for s in piece.segments] for piece in self._pieces])
+        self.paths = [scratch / f"piece-{cuts}-{index}" for index in range(len(self._pieces))]
 
     @cached_property
     def _encoder(self) -> Encoder:
@@ -48,9 +54,12 @@ class Tokenization:
     def tokenize(self, indices: Iterable[int]) -> int:
         """Tokenize those of the pieces that are missing, and say how many that were."""
         missing = [index for index in indices if not self.paths[index].exists()]
-        for index in missing:
+        reported = time.monotonic()
+        for done, index in enumerate(missing, 1):
             write_piece(self.paths[index], self._pieces[index], self._reading, self._encoder)
-            log.debug("Tokenized piece %d of %d", index + 1, len(self.paths))
+            if time.monotonic() - reported > _PROGRESS_SECONDS:
+                log.info("Tokenized %d of this job's %d pieces", done, len(missing))
+                reported = time.monotonic()
         return len(missing)
 
     def merge(self, name: str) -> Merge:

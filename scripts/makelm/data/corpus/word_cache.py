@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pyarrow
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, pre_tokenizers
 
 from makelm.data.corpus.batching import batched
 
@@ -116,7 +116,7 @@ class WordCache:
 
     def _by_model(self, words: list[bytes]) -> Encoded:
         """Simple words skip the costly steps before the model, whose effect on them is known."""
-        joined = b"|".join(words).decode()
+        joined = b"|".join(words).decode().replace("\n", "")
         spellings = (joined.lower() if self._lowers else joined).replace(" ", self._space)
         tokens = map(self._backend.model.tokenize, spellings.split("|"))
         return _flatten(tokens, self._dtype, attrgetter("id"))
@@ -138,11 +138,14 @@ def _flatten(rows: Iterable[Any], dtype: np.dtype[Any], id_of: Callable[[Any], i
 
 
 def _simple_word(backend: Tokenizer, added_tokens: list[str]) -> re.Pattern[bytes]:
-    """Words that reach the model whole: ASCII letters or digits, perhaps after a space."""
+    """Words that reach the model whole: ASCII letters or digits, perhaps after white space."""
     if any(token.isalnum() for token in added_tokens):
         return re.compile(rb"(?!)")
-    splits_digits = len(_steps(backend.pre_tokenizer, "pretokenizers")) > 1
-    return re.compile(rb" ?[A-Za-z]+" if splits_digits else rb" ?(?:[A-Za-z]+|[0-9]+)")
+    if isinstance(backend.pre_tokenizer, pre_tokenizers.BertPreTokenizer):
+        return re.compile(rb"[ \n]*[A-Za-z0-9]+")
+    if isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel):
+        return re.compile(rb" ?(?:[A-Za-z]+|[0-9]+)")
+    return re.compile(rb" ?[A-Za-z]+")
 
 
 def _word_starts(added_tokens: list[str]) -> NDArray[np.bool_]:
