@@ -14,6 +14,16 @@ class Resources(Settings):
     """Time to ask of a scheduler, such as `30m` or `24h`."""
     gpus: NonNegativeInt = 0
     """GPUs on each node."""
+    nodes: PositiveInt = 1
+    """Nodes for one job."""
+    ranks_per_node: PositiveInt | None = None
+    """Processes on each node. By default one for each GPU, or one. `threads` is for each."""
+    partition: str | None = None
+    """The scheduler's queue: a Slurm partition, or a PJM resource group."""
+    account: str | None = None
+    """The Slurm account, or the PJM group, to charge."""
+    timeout: str | None = None
+    """A cap on one step's time over all its jobs. At the cap it saves a checkpoint and fails."""
     micro_batch_size: PositiveInt | None = None
     """Examples in one forward pass on one process. By default its whole share of the batch."""
     jobs: PositiveInt | None = None
@@ -25,10 +35,11 @@ class Resources(Settings):
         parse_megabytes(value)
         return value
 
-    @field_validator("time")
+    @field_validator("time", "timeout")
     @classmethod
-    def _is_duration(cls, value: str) -> str:
-        parse_seconds(value)
+    def _is_duration(cls, value: str | None) -> str | None:
+        if value is not None:
+            parse_seconds(value)
         return value
 
     @property
@@ -38,3 +49,11 @@ class Resources(Settings):
     @property
     def time_seconds(self) -> int:
         return parse_seconds(self.time)
+
+    @property
+    def local_ranks(self) -> int:
+        return self.ranks_per_node or max(1, self.gpus)
+
+    @property
+    def num_ranks(self) -> int:
+        return self.nodes * self.local_ranks

@@ -1,8 +1,9 @@
 """The base of every section of a study or profile, and which of its fields enter keys."""
 
 import re
+from collections.abc import Mapping
 from enum import Enum
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, field_validator, model_validator
 
@@ -53,6 +54,12 @@ class Settings(BaseModel):
         if isinstance(value, bool) and type(result) in (int, float):
             raise ValueError(f"a number is due here, not {str(value).lower()}")
         return result
+
+    @classmethod
+    def pick(cls, values: "Settings | Mapping[str, Any]") -> Self:
+        """These settings, out of a larger set."""
+        given = values.model_dump() if isinstance(values, Settings) else values
+        return cls.model_validate({name: given[name] for name in cls.model_fields if name in given})
 
     def keyed(self) -> dict[str, Any]:
         """The settings that decide the output. Unset (None) ones are always left out."""

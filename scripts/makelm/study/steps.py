@@ -33,6 +33,8 @@ class Kind:
     part_function: str | None = None
     """Run first by N parallel jobs, which leave their work in the scratch folder."""
     part_rule: str | None = None
+    subfolder: str = ""
+    """Where in the step's folder the outputs go, if they bear names that others chose."""
 
 
 @dataclass(frozen=True)
@@ -79,13 +81,16 @@ class Step:
     keyed_settings: dict[str, Any]
     inputs: dict[str, Input]
     requirements: tuple[Requirement, ...] = ()
+    model: str = ""
+    """The model that it starts from or scores, as the study names it. Profiles may go by it."""
 
     @property
     def parents(self) -> list[Stored]:
         return [source for source in self.inputs.values() if isinstance(source, Stored)]
 
     def output(self, subpath: str = "") -> Stored:
-        return Stored(self.kind.stage, self.key, subpath)
+        parts = (self.kind.subfolder, subpath)
+        return Stored(self.kind.stage, self.key, "/".join(part for part in parts if part))
 
 
 def make_step(
@@ -94,13 +99,16 @@ def make_step(
     settings: Settings | Mapping[str, Any],
     inputs: Mapping[str, Input] | None = None,
     *,
+    extra: Mapping[str, Any] | None = None,
     entry: str = "",
     requirements: tuple[Requirement, ...] = (),
 ) -> Step:
+    """`extra` adds keyed values, such as the seed, to the settings."""
     if isinstance(settings, Settings):
         everything, keyed = settings.model_dump(mode="json"), settings.keyed()
     else:
         everything = keyed = json.loads(json.dumps(dict(settings)))
+    everything, keyed = {**everything, **(extra or {})}, {**keyed, **(extra or {})}
     inputs = dict(inputs or {})
     identities = {
         role: source.digest if isinstance(source, Local) else f"{source.key}/{source.subpath}"

@@ -1,8 +1,8 @@
 """Settings for a tokenizer that is trained on the corpus."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, WrapValidator
 
 from makelm.study.settings import Settings
 
@@ -16,3 +16,11 @@ class TrainedTokenizer(Settings):
     """Lower-case the text. By default WordPiece does and BPE doesn't."""
     sample_megabytes: PositiveInt = 256
     """Learn from at most this much text, taken evenly from the whole corpus."""
+
+
+def _name_or_settings(value: Any, validate: Any) -> Any:
+    # Deciding here keeps the union's other branch out of error messages.
+    return TrainedTokenizer.model_validate(value) if isinstance(value, dict) else validate(value)
+
+
+TokenizerChoice = Annotated[str | TrainedTokenizer, WrapValidator(_name_or_settings)]

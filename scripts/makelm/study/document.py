@@ -1,0 +1,135 @@
+"""A YAML file that remembers the line of each value, so that errors can point at it."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from makelm.errors import UserError
+
+Address = tuple[str | int, ...]
+
+MAX_BYTES = 4 * 1024**2
+MAX_VALUES = 200_000
+MAX_DEPTH = 30
+
+_SCALARS = (
+    # YAML 1.2 rather than PyYAML's 1.1, where 1e-3 is text, 010 is 8 and 1:30 is 90.
+    (re.compile(r"~|null|Null|NULL|"), lambda text: None),
+    (re.compile(r"true|True|TRUE"), lambda text: True),
+    (re.compile(r"false|False|FALSE"), lambda text: False),
+    (re.compile(r"[-+]?(0|[1-9]\d{0,18}|[1-9]\d{0,2}(_\d{3})+)"), int),
+    (re.compile(r"[-+]?(\d*\.\d+|\d+\.|\d{1,18}(?=[eE]))([eE][-+]?\d{1,2})?"), float),
+)
+
+
+@dataclass(frozen=True)
+class Document:
+    path: Path
+    data: dict[str, Any]
+    lines: dict[Address, int]
+
+    def place(self, address: Address) -> str:
+        """`file:line: dotted.address`, at the nearest line that the file has."""
+        known = address
+        while known and known not in self.lines:
+            known = known[:-1]
+        shown = (
+            self.path.relative_to(Path.cwd()) if self.path.is_relative_to(Path.cwd()) else self.path
+        )
+        line = f":{self.lines[known]}" if known else ""
+        dotted = ".".join(str(part) for part in address if isinstance(part, str))
+        return f"{shown}{line}: {dotted}" if dotted else f"{shown}{line}"
+
+    def error(self, address: Address, message: str) -> UserError:
+        return UserError(f"{self.place(address)}: {message}")
+
+    def resolve(self, written: str) -> Path:
+        """A path as the file gives it: `~` is home, and a relative one starts at the file."""
+        try:
+            return (self.path.parent / Path(written).expanduser()).resolve()
+        except (RuntimeError, ValueError) as error:
+            raise UserError(f"'{written}' is no usable path: {error}") from None
+
+
+def read_document(path: Path) -> Document:
+    path = path.absolute()
+    text = _read_text(path)
+    try:
+        root = yaml.compose(text, Loader=yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        cure = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
+        raise UserError(f"{path}:{line}: not valid YAML: {error.problem}.{cure}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{path}: not valid YAML: {error}") from None
+    reader = _Reader(path)
+    data = {} if root is None else reader.read(root, ())
+    if not isinstance(data, dict):
+        raise UserError(f"{path}: expected lines of the form 'key: value'.")
+    return Document(path, data, reader.lines)
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as handle:
+            raw = handle.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}. Give the path of a YAML file.") from None
+    if len(raw) > MAX_BYTES:
+        raise UserError(f"{path}: over {MAX_BYTES // 1024**2} MB, too large for a settings file.")
+    try:
+        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw[: error.start].count(b"\n") + 1
+        raise UserError(f"{path}:{line}: not UTF-8 text. Save the file as UTF-8.") from None
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lines: dict[Address, int] = {}
+        self.num_values = 0
+
+    def fail(self, node: yaml.Node, message: str) -> UserError:
+        return UserError(f"{self.path}:{node.start_mark.line + 1}: {message}")
+
+    def read(self, node: yaml.Node, address: Address, depth: int = 0) -> Any:
+        self.num_values += 1
+        if self.num_values > MAX_VALUES or depth > MAX_DEPTH:
+            limits = f"{MAX_VALUES:,} values or {MAX_DEPTH} levels"
+            raise self.fail(node, f"over {limits}, with aliases expanded. Simplify the file.")
+        self.lines.setdefault(address, node.start_mark.line + 1)
+        if isinstance(node, yaml.SequenceNode):
+            items = enumerate(node.value)
+            return [self.read(item, (*address, index), depth + 1) for index, item in items]
+        if isinstance(node, yaml.MappingNode):
+            return self.read_mapping(node, address, depth + 1)
+        if isinstance(node, yaml.ScalarNode) and not node.style:
+            for pattern, convert in _SCALARS:
+                if pattern.fullmatch(node.value):
+                    return convert(node.value)
+        return node.value
+
+    def read_mapping(self, node: yaml.Node, address: Address, depth: int) -> dict[str, Any]:
+        mapping: dict[str, Any] = {}
+        merges: list[yaml.Node] = []
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise self.fail(key, "a key must be a plain name.")
+            if key.value == "<<":
+                merges += value.value if isinstance(value, yaml.SequenceNode) else [value]
+                continue
+            if key.value in mapping:
+                first = self.lines[(*address, key.value)]
+                raise self.fail(key, f"'{key.value}' is already set on line {first}. Keep one.")
+            self.lines.setdefault((*address, key.value), key.start_mark.line + 1)
+            mapping[key.value] = self.read(value, (*address, key.value), depth)
+        for merge in merges:
+            inherited = self.read(merge, address, depth)
+            if not isinstance(inherited, dict):
+                raise self.fail(merge, "'<<' takes a group of settings.")
+            mapping = inherited | mapping
+        return mapping

@@ -1,0 +1,236 @@
+"""Expands an entry's `matrix` and `grid` into cells, each with its own checked settings."""
+
+import itertools
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
+
+from makelm.errors import UserError, suggest
+from makelm.study.document import Address, Document
+from makelm.study.runs import Labels, describe
+from makelm.study.schema import FanOut
+from makelm.study.settings import Settings, as_list
+from makelm.study.validation import models_in, validate
+
+S = TypeVar("S", bound=Settings)
+
+MAX_TRIALS = 100_000
+
+
+@dataclass(frozen=True)
+class Override:
+    field: tuple[str, ...]
+    value: Any
+    origin: Address
+    """Where the document says so."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    name: str
+    origin: Address
+    levels: list[tuple[Any, list[Override]]]
+
+
+@dataclass(frozen=True)
+class Cell(Generic[S]):
+    settings: S
+    arm: Labels
+    grid: Labels
+    entry: "Entry"
+    overrides: tuple[Override, ...]
+
+    def locate(self, field: Address) -> Address:
+        """Where the document sets `field` for this cell."""
+        for override in reversed(self.overrides):
+            if field[: len(override.field)] == override.field:
+                return (*override.origin, *field[len(override.field) :])
+        for override in reversed(self.overrides):
+            if field and override.field[: len(field)] == field:
+                return override.origin
+        return (*self.entry.address, *field)
+
+    def place(self, *field: str | int) -> str:
+        return self.entry.document.place(self.locate(field))
+
+    def error(self, field: str | Address, message: str) -> UserError:
+        address = tuple(field.split(".")) if isinstance(field, str) else field
+        return UserError(f"{self.place(*address)}: {message}")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One named entry of `pretrain`, `finetune` or `evaluate`."""
+
+    document: Document
+    section: str
+    name: str
+    fan_out: FanOut
+    base: tuple[Override, ...]
+    matrix: tuple[Axis, ...]
+    grid: tuple[Axis, ...]
+
+    @classmethod
+    def read(cls, document: Document, section: str, name: str) -> "Entry":
+        address, raw = (section, name), document.data[section][name]
+        shared = {key: value for key, value in raw.items() if key in FanOut.model_fields}
+        fan_out = validate(FanOut, shared, document, address)
+        own = {key: value for key, value in raw.items() if key not in shared}
+        return cls(
+            document,
+            section,
+            name,
+            fan_out,
+            tuple(overrides_from(own, address)),
+            read_axes(document, (*address, "matrix"), fan_out.matrix),
+            read_axes(document, (*address, "grid"), fan_out.grid),
+        )
+
+    @property
+    def address(self) -> Address:
+        return (self.section, self.name)
+
+    def specialised(self, raw: dict[str, Any], address: Address) -> "Entry":
+        """This entry with other settings or grid axes for one case, such as one task."""
+        raw = dict(raw)
+        grid = validate(FanOut, {"grid": raw.pop("grid", {})}, self.document, address).grid
+        fixed = overrides_from(raw, address)
+        for axis in self.matrix:
+            if clash := _fields(axis) & {override.field for override in fixed}:
+                field = ".".join(min(clash))
+                message = f"'{field}' varies in the entry's matrix, so it can't be fixed here."
+                raise self.document.error((*address, field), message)
+        own = read_axes(self.document, (*address, "grid"), grid)
+        replaced = {axis.name for axis in own} | {".".join(override.field) for override in fixed}
+        kept = [axis for axis in self.grid if axis.name not in replaced]
+        return replace(self, base=(*self.base, *fixed), grid=(*kept, *own))
+
+    def arms(self, model: type[S]) -> list[list[Cell[S]]]:
+        """For each arm of the matrix, its cells of the grid."""
+        self._check_axes(model)
+        arms = [self._cells(model, arm, overrides) for arm, overrides in _product(self.matrix)]
+        self._check_distinct([cells[0] for cells in arms], "matrix")
+        return arms
+
+    def cells(self, model: type[S], arm: Labels) -> list[Cell[S]]:
+        """The cells of one arm."""
+        self._check_axes(model)
+        overrides = next(overrides for labels, overrides in _product(self.matrix) if labels == arm)
+        return self._cells(model, arm, overrides)
+
+    def _cells(self, model: type[S], arm: Labels, arm_overrides: list[Override]) -> list[Cell[S]]:
+        cells = [
+            self._cell(model, (*self.base, *arm_overrides, *overrides), arm, grid)
+            for grid, overrides in _product(self.grid)
+        ]
+        self._check_distinct(cells, "grid")
+        return cells
+
+    def _cell(
+        self, model: type[S], overrides: tuple[Override, ...], arm: Labels, grid: Labels
+    ) -> Cell[S]:
+        raw: dict[str, Any] = {}
+        for override in overrides:
+            raw = _laid_over(model, raw, override.field, override.value)
+        unchecked: Cell[Any] = Cell(None, arm, grid, self, overrides)
+        shared = tuple(FanOut.model_fields)
+        settings = validate(model, raw, self.document, unchecked.locate, shared)
+        return Cell(settings, arm, grid, self, overrides)
+
+    def _check_axes(self, model: type[Settings]) -> None:
+        axes = (*self.matrix, *self.grid)
+        size = math.prod(len(axis.levels) for axis in axes) * len(self.fan_out.seeds)
+        if size > MAX_TRIALS:
+            message = f"{size:,} trials, and the limit is {MAX_TRIALS:,}. Shorten the lists."
+            raise self.document.error(self.address, message)
+        for first, second in itertools.combinations(axes, 2):
+            if first.name == second.name or _fields(first) & _fields(second):
+                message = (
+                    f"sets what the axis '{first.name}' sets too. Vary a setting in one place."
+                )
+                raise self.document.error(second.origin, message)
+        for axis in axes:
+            for field, *_ in _fields(axis):
+                if field in ("seed", *FanOut.model_fields, "objective", "benchmark"):
+                    cure = "Use 'seeds'." if field.startswith("seed") else "Use a second entry."
+                    raise self.document.error(axis.origin, f"'{field}' can't be an axis. {cure}")
+                if field not in model.model_fields:
+                    cure = suggest(field, model.model_fields)
+                    raise self.document.error(axis.origin, f"unknown key '{field}'. {cure}")
+
+    def _check_distinct(self, cells: list[Cell[S]], where: str) -> None:
+        seen: dict[str, Labels] = {}
+        for cell in cells:
+            labels = cell.grid if where == "grid" else cell.arm
+            first = seen.setdefault(cell.settings.model_dump_json(), labels)
+            if first is not labels:
+                message = f"{describe(first)} and {describe(labels)} are the same. Keep one."
+                raise self.document.error((*self.address, where), message)
+
+
+def overrides_from(settings: dict[str, Any], origin: Address) -> list[Override]:
+    return [
+        Override(tuple(name.split(".")), value, (*origin, name)) for name, value in settings.items()
+    ]
+
+
+def read_axes(document: Document, origin: Address, axes: dict[str, Any]) -> tuple[Axis, ...]:
+    return tuple(_read_axis(document, (*origin, name), name, axes[name]) for name in axes)
+
+
+def _read_axis(document: Document, origin: Address, name: str, values: Any) -> Axis:
+    if values is None or values in ([], {}):
+        raise document.error(origin, "the axis is empty. List its values.")
+    if not isinstance(values, dict):
+        field = tuple(name.split("."))
+        levels = [
+            (_label(value), [Override(field, value, (*origin, index))])
+            for index, value in enumerate(as_list(values))
+        ]
+        return Axis(name, origin, levels)
+    levels = []
+    for label, bundle in values.items():
+        if not isinstance(bundle, dict | None):
+            cure = f"For a nested setting write '{name}.{label}: [...]'."
+            raise document.error((*origin, label), f"a bundle is a group of settings. {cure}")
+        levels.append((label, overrides_from(bundle or {}, (*origin, label))))
+    return Axis(name, origin, levels)
+
+
+def _fields(axis: Axis) -> set[tuple[str, ...]]:
+    return {override.field for _, overrides in axis.levels for override in overrides}
+
+
+def _label(value: Any) -> Any:
+    if isinstance(value, list):
+        return "+".join(str(_label(item)) for item in value)
+    if isinstance(value, dict):
+        return " ".join(f"{name}:{_label(item)}" for name, item in value.items())
+    return json.dumps(value) if value is None or isinstance(value, bool) else value
+
+
+def _product(axes: tuple[Axis, ...]) -> Iterator[tuple[Labels, list[Override]]]:
+    for levels in itertools.product(*(axis.levels for axis in axes)):
+        labels = {axis.name: label for axis, (label, _) in zip(axes, levels, strict=True)}
+        yield labels, [override for _, overrides in levels for override in overrides]
+
+
+def _laid_over(model: type[Settings] | None, base: Any, field: tuple[str, ...], value: Any) -> Any:
+    """`base` with `field` set. Groups of settings merge, also where one is in its short form."""
+    if model is not None and model.shorthand:
+        base = {model.shorthand: base} if isinstance(base, str) else base
+        value = {model.shorthand: value} if isinstance(value, str) and not field else value
+    if not field:
+        if not (isinstance(base, dict) and isinstance(value, dict)):
+            return value
+        for name, item in value.items():
+            base = _laid_over(model, base, (name,), item)
+        return base
+    merged = dict(base) if isinstance(base, dict) else {}
+    info = model.model_fields.get(field[0]) if model else None
+    inner = next(models_in(info.annotation), None) if info else None
+    inner_model = inner if inner and issubclass(inner, Settings) else None
+    merged[field[0]] = _laid_over(inner_model, merged.get(field[0]), field[1:], value)
+    return merged
