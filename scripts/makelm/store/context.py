@@ -1,4 +1,4 @@
-"""All that a stage's function gets: settings, inputs, a folder to fill and its share of hardware."""
+"""All that a stage's function gets: settings, inputs, a folder to fill and its hardware."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
