@@ -1,0 +1,45 @@
+"""Which examples a trial trains and is scored on. They depend on `subset_seed` alone."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from makelm.errors import UserError
+from makelm.study.glue_settings import Scoring, Tuning
+
+Indices = NDArray[np.int64]
+
+_TRAIN, _DEV = 0, 1
+
+
+def dev_examples(size: int, settings: Scoring) -> Indices:
+    order = np.random.default_rng([settings.subset_seed, _DEV]).permutation(size)
+    return np.sort(order[: settings.max_eval_examples])
+
+
+def train_and_holdout(classes: Indices, settings: Tuning) -> tuple[Indices, Indices]:
+    """`classes` has each example's class, or zeros for regression. Small subsets nest in large."""
+    order = np.random.default_rng([settings.subset_seed, _TRAIN]).permutation(len(classes))
+    held = (
+        max(1, round(settings.holdout_fraction * len(order)))
+        if settings.select_on == "holdout"
+        else 0
+    )
+    holdout, rest = order[:held], order[held:]
+    if not len(rest):
+        raise UserError("no training example is left. Lower 'holdout_fraction', or add examples.")
+    if settings.examples_per_label or settings.train_fraction:
+        members = [rest[classes[rest] == label] for label in np.unique(classes)]
+        rest = np.concatenate([group[: _quota(len(group), settings)] for group in members])
+    return np.sort(rest[: settings.max_train_examples]), np.sort(holdout)
+
+
+def _quota(available: int, settings: Tuning) -> int:
+    if settings.train_fraction:
+        return max(1, round(settings.train_fraction * available))
+    assert settings.examples_per_label
+    if settings.examples_per_label > available:
+        message = f"one class has only {available} training examples"
+        raise UserError(
+            f"{message}. Lower 'examples_per_label' from {settings.examples_per_label}."
+        )
+    return settings.examples_per_label

@@ -1,0 +1,58 @@
+"""Periodic checkpoints in a step's scratch folder. The two newest are kept."""
+
+import logging
+import pickle
+import time
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from makelm.files import atomic
+
+log = logging.getLogger(__name__)
+
+_KEPT = 2
+# Without an interval in steps: saving takes about 2% of the time, within these bounds.
+_WAIT_PER_SAVE = 50
+_MIN_WAIT_SECONDS, _MAX_WAIT_SECONDS = 10, 1800
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, interval: int | None, *, runs_user_code: bool = False) -> None:
+        self._folder, self._interval = folder, interval
+        # A user's optimizer may keep any object as its state, and its code runs anyway.
+        self._weights_only = not runs_user_code
+        self._next = time.monotonic() + _MIN_WAIT_SECONDS
+
+    def is_due(self, step: int) -> bool:
+        return step % self._interval == 0 if self._interval else time.monotonic() >= self._next
+
+    def save(self, step: int, state: dict[str, Any]) -> None:
+        started = time.monotonic()
+        for leftover in self._folder.glob(".checkpoint-*.tmp"):
+            leftover.unlink()
+        with atomic(self._folder / f"checkpoint-{step:09d}.pt") as path, path.open("wb") as handle:
+            torch.save(state, handle)
+        for old in self._paths()[:-_KEPT]:
+            old.unlink()
+        wait = _WAIT_PER_SAVE * (time.monotonic() - started)
+        self._next = time.monotonic() + min(_MAX_WAIT_SECONDS, max(_MIN_WAIT_SECONDS, wait))
+
+    def newest(self) -> dict[str, Any] | None:
+        """The newest checkpoint that is whole."""
+        for path in reversed(self._paths()):
+            try:
+                with zipfile.ZipFile(path) as archive:
+                    if damaged := archive.testzip():
+                        raise zipfile.BadZipFile(f"{damaged} fails its checksum")
+                state: dict[str, Any] = torch.load(path, "cpu", weights_only=self._weights_only)
+            except (zipfile.BadZipFile, EOFError, pickle.UnpicklingError) as error:
+                log.warning("Warning: %s is damaged (%s), so an earlier one is used.", path, error)
+            else:
+                return state
+        return None
+
+    def _paths(self) -> list[Path]:
+        return sorted(self._folder.glob("checkpoint-*.pt"))

@@ -1,0 +1,142 @@
+"""Runs an objective on hardware. This engine is one process; others override its methods."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from makelm.store.context import StepContext
+from makelm.study.training import Precision, Training
+from makelm.training.objective import Batch, Objective, Tensors
+from makelm.training.optimizers import make_optimizer
+
+T = TypeVar("T")
+Collate = Callable[[Sequence[int]], Batch]
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def resolve_precision(precision: Precision, device: torch.device) -> str:
+    if precision != "auto":
+        return precision
+    if device.type == "cpu":
+        return "fp32"
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+class Engine:
+    rank = 0
+    num_ranks = 1
+    """The processes that share each batch."""
+
+    def __init__(
+        self,
+        context: StepContext,
+        objective: Objective,
+        precision: Precision,
+        training: Training | None = None,
+    ) -> None:
+        """Without `training` the engine only evaluates."""
+        self.device = torch.device("cuda" if context.resources.gpus else "cpu")
+        self.precision = resolve_precision(precision, self.device)
+        context.measurements["precision"] = self.precision
+        self.objective = objective.to(self.device)
+        self._micro_batch_size = context.resources.micro_batch_size
+        if training:
+            self._clip = training.clip_grad_norm
+            self._optimizer = make_optimizer(objective, training, context.paths.get("optimizer"))
+            self._scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
+
+    @property
+    def is_leader(self) -> bool:
+        """Whether this is the one process that writes files."""
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's `value`, in the order of ranks."""
+        return [value]
+
+    def agree(self, value: T) -> T:
+        """The leader's `value`, for decisions by the clock."""
+        return value
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(
+            self.device.type, _DTYPES[self.precision], enabled=self.precision != "fp32"
+        )
+
+    def update(self, samples: Sequence[int], collate: Collate, learning_rate: float) -> Tensors:
+        """One update on a global batch. Returns the objective's sums, `targets` and `tokens`."""
+        batches = [collate(part) for part in self._split(samples, self._micro_batch_size)]
+        num_targets = sum(batch.num_targets for batch in batches)
+        sums: Tensors = {
+            "targets": torch.tensor(num_targets),
+            "tokens": torch.tensor(sum(batch.num_tokens for batch in batches)),
+        }
+        for batch in batches:
+            outputs = self._forward(batch)
+            self._scaler.scale(outputs["loss"] / max(1, num_targets)).backward()  # type: ignore[no-untyped-call]
+            for name, value in outputs.items():
+                if value.ndim == 0:
+                    sums[name] = sums.get(name, 0) + value.detach()
+        for group in self._optimizer.param_groups:
+            group["lr"] = learning_rate
+        if self._clip:
+            self._scaler.unscale_(self._optimizer)
+            torch.nn.utils.clip_grad_norm_(self.objective.parameters(), self._clip, foreach=True)
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._optimizer.zero_grad()
+        return sums
+
+    def collect(
+        self, samples: Sequence[int], collate: Collate, names: Sequence[str], batch_size: int
+    ) -> Tensors:
+        """The objective's outputs `names`, a row for each sample, without dropout or gradients."""
+        was_training = self.objective.training
+        self.objective.eval()
+        rows: dict[str, list[Tensor]] = {name: [] for name in names}
+        with torch.no_grad():
+            for part in self._split(samples, self._micro_batch_size or batch_size):
+                outputs = self._forward(collate(part))
+                for name in names:
+                    rows[name].append(outputs[name])
+        self.objective.train(was_training)
+        return {name: torch.cat(parts).cpu() for name, parts in rows.items()}
+
+    def weights(self) -> Tensors:
+        """The whole weights of `objective.model`. Every process must call this."""
+        return dict(self.objective.model.state_dict())
+
+    def state(self) -> dict[str, Any]:
+        """All that resuming needs. Frozen weights come from the starting model again."""
+        named = self.objective.named_parameters(remove_duplicate=False)
+        frozen = {name for name, parameter in named if not parameter.requires_grad}
+        weights = self.objective.state_dict()
+        return {
+            "weights": {name: value for name, value in weights.items() if name not in frozen},
+            "optimizer": self._optimizer.state_dict(),
+            "scaler": self._scaler.state_dict(),
+        }
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        report = self.objective.load_state_dict(state["weights"], strict=False)
+        assert not report.unexpected_keys, report
+        self._optimizer.load_state_dict(state["optimizer"])
+        if state["scaler"]:
+            self._scaler.load_state_dict(state["scaler"])
+
+    def _forward(self, batch: Batch) -> Tensors:
+        tensors = {
+            name: value.to(self.device, non_blocking=True) for name, value in batch.tensors.items()
+        }
+        with self.autocast():
+            outputs: Tensors = self.objective(tensors)
+        return outputs
+
+    @staticmethod
+    def _split(samples: Sequence[int], size: int | None) -> list[Sequence[int]]:
+        size = size or len(samples)
+        return [samples[start : start + size] for start in range(0, len(samples), size)]

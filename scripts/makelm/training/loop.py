@@ -1,0 +1,200 @@
+"""The one training loop. A resumed run equals an unbroken one, bit for bit."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from makelm.store.context import StepContext
+from makelm.study.training import Training
+from makelm.training.checkpoints import Checkpoints
+from makelm.training.engine import Engine
+from makelm.training.objective import Feed, Tensors
+from makelm.training.progress import Progress
+from makelm.training.schedules import make_schedule, warmup_length
+
+log = logging.getLogger(__name__)
+
+_POINTS_PER_CURVE = 100
+_MAX_LOG_INTERVAL = 100
+_TIMED_LOG_INTERVAL = 10
+# A run that ends this many times above its first loss has blown up, though not to infinity.
+_BLOW_UP = 1000
+
+
+class Diverged(Exception):
+    """Training gave no usable model. The message says how that showed."""
+
+
+@dataclass
+class State:
+    step: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    stopped: bool = False
+    """Set by a hook to end the run early."""
+    history: list[dict[str, Any]] = field(default_factory=list)
+    pending: dict[str, float] = field(default_factory=dict)
+    """Sums since the last point of the curve."""
+    kept: dict[str, Any] = field(default_factory=dict)
+    """For hooks: plain values that must survive a restart."""
+
+
+Hook = Callable[["Loop"], None]
+"""Called on every process before the first update and after each one, before its checkpoint."""
+
+
+def total_steps(settings: Training, feed: Feed) -> int | None:
+    """None for a budget in hours."""
+    if settings.epochs:
+        return max(1, math.ceil(round(settings.epochs * feed.steps_per_epoch, 6)))
+    if settings.tokens:
+        return math.ceil(settings.tokens / feed.tokens_per_step)
+    return settings.steps
+
+
+def seed_draws(*numbers: int) -> None:
+    """Start torch's generators from these numbers alone."""
+    seed = int(np.random.SeedSequence(numbers).generate_state(1, np.uint64)[0])
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.manual_seed(seed)
+
+
+class Loop:
+    def __init__(
+        self, context: StepContext, settings: Training, engine: Engine, feed: Feed
+    ) -> None:
+        self.context, self.settings, self.engine, self.feed = context, settings, engine, feed
+        self.total_steps = total_steps(settings, feed)
+        self.state = State()
+        self._length = self.total_steps or settings.hours or 0.0
+        self._rate = make_schedule(
+            settings.schedule, settings.learning_rate, self._length,
+            timed=not self.total_steps, plugin_file=context.paths.get("schedule"),
+        )  # fmt: skip
+        self._checkpoints = Checkpoints(
+            context.scratch,
+            settings.checkpoint_interval,
+            runs_user_code="optimizer" in context.paths,
+        )
+        usual = self.total_steps // _POINTS_PER_CURVE if self.total_steps else _TIMED_LOG_INTERVAL
+        self._log_interval = settings.log_interval or min(_MAX_LOG_INTERVAL, max(1, usual))
+        self._sums: Tensors = {}
+        self._resume()
+        self._progress = Progress(context, self.state.history, active=engine.is_leader)
+
+    @property
+    def position(self) -> float:
+        return self.state.step if self.total_steps else self.state.seconds / 3600
+
+    @property
+    def finished(self) -> bool:
+        return self.state.stopped or self.position >= self._length
+
+    def record(self, **values: float) -> dict[str, Any]:
+        """Add a point to the curves."""
+        state = self.state
+        point = {
+            "step": state.step,
+            "tokens": state.tokens,
+            "seconds": round(state.seconds, 3),
+            **values,
+        }
+        state.history.append(point)
+        self._progress.record(point)
+        return point
+
+    def run(self, hooks: Sequence[Hook] = ()) -> State:
+        """Train to the end of the budget, or raise `Diverged`."""
+        state = self.state
+        if warmup_length(self.settings.schedule, self._length) > self._length:
+            self._note(
+                "Warning: warmup outlasts the run, so the peak learning rate is never reached"
+            )
+        for hook in hooks if state.step == 0 else ():
+            hook(self)
+        self.engine.objective.train()
+        origin = time.monotonic() - state.seconds
+        while not self.finished:
+            rate = self._update()
+            state.seconds = time.monotonic() - origin
+            if not self.total_steps:
+                state.seconds = self.engine.agree(state.seconds)
+            if state.step % self._log_interval == 0 or self.finished:
+                self._log(rate)
+            for hook in hooks:
+                hook(self)
+            if not self.finished and self.engine.agree(self._checkpoints.is_due(state.step)):
+                self.save_checkpoint()
+        self._settle()
+        self._check_outcome()
+        self.context.measurements.update(
+            train_seconds=round(state.seconds, 3), tokens_per_second=state.tokens / state.seconds
+        )
+        return state
+
+    def save_checkpoint(self) -> None:
+        self._settle()
+        saved = {"engine": self.engine.state(), "loop": asdict(self.state)}
+        if self.engine.is_leader:
+            self._checkpoints.save(self.state.step, saved)
+
+    def _resume(self) -> None:
+        if saved := self._checkpoints.newest():
+            self.engine.load_state(saved["engine"])
+            self.state = State(**saved["loop"])
+            self._note(f"continuing from the checkpoint at step {self.state.step}")
+
+    def _update(self) -> float:
+        step, rate = self.state.step, self._rate(self.position)
+        # Dropout is seeded afresh at each step, so checkpoints need no generator state.
+        seed_draws(self.context.settings["seed"], step + 1, self.engine.rank)
+        self.engine.objective.begin_update(self.position, self._length)
+        for name, value in self.engine.update(
+            self.feed.samples(step), self.feed.collate, rate
+        ).items():
+            self._sums[name] = self._sums.get(name, 0) + value.double()
+        self.state.step += 1
+        return rate
+
+    def _settle(self) -> None:
+        """Move the sums to the host. Done rarely, since it waits for the device."""
+        state, own = self.state, {name: float(value) for name, value in self._sums.items()}
+        self._sums = {}
+        for sums in self.engine.gather(own):
+            state.tokens += round(sums.get("tokens", 0))
+            for name, value in sums.items():
+                state.pending[name] = state.pending.get(name, 0.0) + value
+        if not math.isfinite(state.pending.get("loss", 0.0)):
+            raise Diverged(f"the loss was not finite by step {state.step}")
+
+    def _log(self, rate: float) -> None:
+        self._settle()
+        state = self.state
+        sums, state.pending = state.pending, {}
+        targets, tokens = sums.pop("targets"), sums.pop("tokens")
+        since = next(
+            (point["seconds"] for point in reversed(state.history) if "loss" in point), 0.0
+        )
+        point = self.record(
+            **{name: total / max(1, targets) for name, total in sums.items()},
+            learning_rate=rate,
+            tokens_per_second=tokens / max(state.seconds - since, 1e-3),
+        )
+        left = state.seconds * max(0.0, self._length / self.position - 1)
+        self._progress.show(point, self.total_steps, left)
+
+    def _check_outcome(self) -> None:
+        losses = [point["loss"] for point in self.state.history if "loss" in point]
+        if losses and losses[-1] > _BLOW_UP * max(1.0, losses[0]):
+            raise Diverged(f"the loss rose from {losses[0]:.3g} to {losses[-1]:.3g}")
+
+    def _note(self, message: str) -> None:
+        if self.engine.is_leader:
+            log.info("%s: %s", self.context.name, message)

@@ -1,0 +1,130 @@
+"""What every pretraining objective does around the loop: held-out loss, snapshots and saving."""
+
+import hashlib
+import logging
+import math
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from makelm.store.context import StepContext
+from makelm.store.execute import mark_diverged
+from makelm.store.store import remove
+from makelm.study.pretraining import Pretraining
+from makelm.training.engine import Collate, Engine
+from makelm.training.engines import make_engine
+from makelm.training.loop import Diverged, Loop
+from makelm.training.objective import Feed, Objective, Tensors
+from makelm.training.scores import make_scores, write_examples
+
+log = logging.getLogger(__name__)
+
+_MAX_EVAL_INTERVAL = 1000
+_EVALUATIONS_PER_RUN = 4
+_TIMED_EVAL_INTERVAL = 500
+
+Save = Callable[[Tensors, Path], None]
+"""Writes the model with these weights to a folder."""
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Fixed examples. The objective gives each one's summed loss and its count of targets as
+    `example_loss` and `example_targets`."""
+
+    split: str
+    samples: Sequence[int]
+    collate: Collate
+
+    def measure(self, engine: Engine, batch_size: int) -> tuple[float, Tensors]:
+        rows = engine.collect(
+            self.samples, self.collate, ("example_loss", "example_targets"), batch_size
+        )
+        loss = float(
+            rows["example_loss"].double().sum() / rows["example_targets"].sum().clamp(min=1)
+        )
+        if not math.isfinite(loss):
+            raise Diverged("the held-out loss was not finite")
+        return loss, rows
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for sample in self.samples:
+            for _, values in sorted(self.collate([sample]).tensors.items()):
+                digest.update(values.numpy().tobytes())
+        return digest.hexdigest()[:20]
+
+
+def run_pretraining(
+    context: StepContext,
+    settings: Pretraining,
+    objective: Objective,
+    feed: Feed,
+    held_out: Sequence[HeldOut],
+    save: Save,
+) -> dict[str, Any]:
+    """The first held-out set is scored along the way, and all of them at the end."""
+    parameters = sum(parameter.numel() for parameter in objective.parameters())
+    engine = make_engine(context, objective, settings.precision, settings)
+    loop = Loop(context, settings, engine, feed)
+    usual = (
+        math.ceil(loop.total_steps / _EVALUATIONS_PER_RUN)
+        if loop.total_steps
+        else _TIMED_EVAL_INTERVAL
+    )
+    interval = settings.eval_interval or min(_MAX_EVAL_INTERVAL, usual)
+
+    def validate(loop: Loop) -> None:
+        if loop.state.step % interval == 0 and not loop.finished:
+            loss, _ = held_out[0].measure(engine, settings.batch_size)
+            loop.state.kept.setdefault("initial_loss", loss)
+            _record(loop, loss)
+
+    def snapshot(loop: Loop) -> None:
+        if loop.state.step in (settings.snapshots or ()):
+            weights, folder = engine.weights(), context.scratch / f"snapshot-{loop.state.step}"
+            if engine.is_leader:
+                remove(folder)
+                save(weights, folder)
+
+    try:
+        state = loop.run([validate, snapshot])
+        measured = [examples.measure(engine, settings.batch_size) for examples in held_out]
+    except Diverged as error:
+        return mark_diverged(context, str(error)) if engine.is_leader else {}
+    _record(loop, measured[0][0])
+    weights = engine.weights()
+    if not engine.is_leader:
+        return {}
+    save(weights, context.folder / "model")
+    for step in settings.snapshots or ():
+        # Copied, not moved: until the manifest exists, a restart needs them where they are.
+        shutil.copytree(context.scratch / f"snapshot-{step}", context.folder / f"snapshot-{step}")
+    scores = []
+    for examples, (loss, rows) in zip(held_out, measured, strict=True):
+        columns = {
+            "loss": rows["example_loss"].tolist(),
+            "targets": rows["example_targets"].tolist(),
+        }
+        write_examples(context.folder, examples.split, {"index": examples.samples, **columns})
+        scores += make_scores(
+            examples.split, {"loss": loss}, len(examples.samples), examples.fingerprint()
+        )
+    return {
+        "status": "ok",
+        "scores": scores,
+        "initial_loss": state.kept["initial_loss"],
+        "steps": state.step,
+        "tokens": state.tokens,
+        "epochs": state.step / feed.steps_per_epoch,
+        "parameters": parameters,
+        "corpora": [context.input_results.get(role, {}) for role in context.roles("corpus")],
+    }
+
+
+def _record(loop: Loop, loss: float) -> None:
+    loop.record(validation_loss=loss)
+    if loop.engine.is_leader:
+        log.info("%s: step %d, held-out loss %.3f", loop.context.name, loop.state.step, loss)
