@@ -14,7 +14,7 @@ STUDY = $(call quote,$(CONFIG)) --workdir $(call quote,$(WORKDIR))
 WHERE = --profile $(call quote,$(PROFILE))
 
 .DEFAULT_GOAL := all
-.PHONY: all plan dag install test test-slow lint format bench help
+.PHONY: all plan dag install containers test test-cluster test-slow lint format bench help
 
 all: $(RUNTIME) ## Run the study; ARGS= goes to Snakemake
 	@$(BIN)/makelm run $(STUDY) $(WHERE) -- $(ARGS)
@@ -27,8 +27,15 @@ dag: $(RUNTIME) ## Print the graph of all steps for Graphviz
 
 install: $(RUNTIME) ## Only set up .venv/
 
+containers: $(RUNTIME) ## Build the image and its SIF; ARGS= goes to `makelm containers`
+	@$(BIN)/makelm containers $(ARGS)
+
 test: $(DEV) ## Run the quick tests
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+test-cluster: $(DEV) ## Run studies on a real Slurm, podman and Apptainer (root, Debian)
+	tests/cluster/install.sh
+	$(BIN)/pytest -m cluster tests/cluster
 
 test-slow: $(DEV) ## Run the tests that need minutes or large downloads
 	$(BIN)/pytest -m slow

@@ -1,6 +1,9 @@
-"""Environment variables that libraries read when imported, so they are set before that."""
+"""Process-wide settings. Libraries read most of them when imported, so they are set first."""
 
+import ctypes
 import os
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def silence_libraries() -> None:
@@ -19,3 +22,10 @@ def go_offline() -> None:
 def limit_threads(threads: int) -> None:
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"):
         os.environ[name] = str(threads)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each large tensor to the kernel, only to fault it in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_TRIM_THRESHOLD, 1024**3)
+        mallopt(_M_MMAP_THRESHOLD, 32 * 1024**2)

@@ -1,0 +1,47 @@
+"""`makelm run`: builds a study through Snakemake."""
+
+import argparse
+import json
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from makelm.assets import assets_folder
+from makelm.cli import options
+
+if TYPE_CHECKING:
+    from makelm.cli.main import Commands
+
+_LOUD = {"-n", "--dry-run", "--dryrun", "-p", "--printshellcmds", "--verbose", "-q", "--quiet"}
+
+
+def register(commands: "Commands") -> None:
+    parser = commands.add_parser(
+        "run", help="build a study", epilog="Arguments after -- go to Snakemake."
+    )
+    options.add_study(parser)
+    options.add_profile(parser)
+    options.add_redo(parser)
+    parser.set_defaults(handle=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from makelm.launch.launch import make_workdir
+    from makelm.launch.profile import find_profile
+
+    make_workdir(arguments.workdir)
+    command = [
+        *(sys.executable, "-P", "-m", "snakemake"),
+        *("--snakefile", str(assets_folder() / "Snakefile")),
+        *("--profile", str(find_profile(arguments.profile))),
+        *("--directory", str(arguments.workdir)),
+        *(() if _LOUD & set(arguments.passed_on) else ("--quiet", "rules", "progress", "host")),
+        *arguments.passed_on,
+    ]
+    # Not --configfile and --config: Snakemake would parse both, with its own errors and types.
+    request = {
+        "study": str(arguments.config),
+        "workdir": str(arguments.workdir),
+        "redo": arguments.redo,
+    }
+    os.execve(sys.executable, command, {**os.environ, "MAKELM_RUN": json.dumps(request)})

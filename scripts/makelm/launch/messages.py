@@ -1,0 +1,32 @@
+"""What a run prints when it ends."""
+
+import sys
+from pathlib import Path
+
+from makelm.launch.launch import Launch
+from makelm.store.published import results_folder
+
+_MAX_FAILURES = 10
+
+
+def show_results(workdir: Path) -> None:
+    results = results_folder(workdir)
+    print(f"\n{(results / 'summary.txt').read_text('utf-8')}", flush=True)
+    print(f"Results are in {results}", file=sys.stderr, flush=True)
+
+
+def show_failures(launch: Launch) -> bool:
+    """Print why steps failed, and return whether bad input was the only cause."""
+    failures = launch.failures()
+    by_message: dict[str, list[dict[str, str]]] = {}
+    for failure in failures:
+        by_message.setdefault(failure["message"], []).append(failure)
+    lines = [""]
+    for message, (first, *others) in list(by_message.items())[:_MAX_FAILURES]:
+        more = f" and {len(others)} more" if others else ""
+        lines += [f"makelm: {message}", f"  in: {first['step']}{more}", f"  log: {first['log']}"]
+    if not failures:
+        lines.append(f"makelm: a job was stopped or killed. Logs are in {launch.folder / 'logs'}")
+    lines.append("Finished steps are kept: the same command goes on from here.")
+    print("\n".join(lines), file=sys.stderr, flush=True)
+    return bool(failures) and all(failure["bad_input"] for failure in failures)
