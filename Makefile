@@ -43,14 +43,14 @@ test-slow: $(DEV) ## Run the tests that need minutes or large downloads
 lint: $(DEV) ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/snakefmt --check Snakefile rules
+	PATH="$(BIN):$$PATH" $(BIN)/snakefmt --check Snakefile rules
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 format: $(DEV) ## Reformat the code
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/snakefmt Snakefile rules
+	PATH="$(BIN):$$PATH" $(BIN)/snakefmt Snakefile rules
 
 bench: $(DEV) ## Time makelm beside its peers; DATA= names a folder of text, ONLY= one benchmark
 	@$(BIN)/python -m benchmarks $(if $(DATA),--data $(call quote,$(DATA))) $(if $(ONLY),--only $(ONLY))
