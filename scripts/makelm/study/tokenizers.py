@@ -1,10 +1,12 @@
 """Settings for a tokenizer that is trained on the corpus."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, WrapValidator
+from pydantic import Field, PositiveInt, WrapValidator, model_validator
 
-from makelm.study.settings import Settings
+from makelm.study.settings import InvalidSetting, Settings
+
+_MIN_BPE_SIZE = 260
 
 
 class TrainedTokenizer(Settings):
@@ -16,6 +18,13 @@ class TrainedTokenizer(Settings):
     """Lower-case the text. By default WordPiece does and BPE doesn't."""
     sample_megabytes: PositiveInt = 256
     """Learn from at most this much text, taken evenly from the whole corpus."""
+
+    @model_validator(mode="after")
+    def _has_room_for_bytes(self) -> Self:
+        if self.train == "bpe" and self.vocab_size < _MIN_BPE_SIZE:
+            message = f"BPE starts from 256 bytes and 4 special tokens. Use {_MIN_BPE_SIZE} or more"
+            raise InvalidSetting("vocab_size", message)
+        return self
 
 
 def _name_or_settings(value: Any, validate: Any) -> Any:
