@@ -26,9 +26,27 @@ class TokenStream:
         self._open = lru_cache(_MAX_OPEN_SHARDS)(MegatronReader)
         self._starts = [0, *accumulate(self._open(prefix).num_tokens for prefix in prefixes)]
         self.num_tokens = self._starts[-1]
+        self._firsts = [0, *accumulate(self._open(prefix).num_sequences for prefix in prefixes)]
+        self.num_sequences = self._firsts[-1]
 
     def __reduce__(self) -> tuple[type, tuple[list[Path]]]:
         return TokenStream, (self._prefixes,)
+
+    def token_start(self, sequence: int) -> int:
+        """Where a sequence starts. One past the last sequence gives the end."""
+        if sequence == self.num_sequences:
+            return self.num_tokens
+        shard = bisect_right(self._firsts, sequence) - 1
+        reader = self._open(self._prefixes[shard])
+        return self._starts[shard] + reader.token_start(sequence - self._firsts[shard])
+
+    def document_ends(self) -> NDArray[np.int64]:
+        """Where each document ends. Unlike all else here, this grows with the corpus."""
+        ends = [np.empty(0, np.int64)]
+        for start, reader in zip(self._starts, map(self._open, self._prefixes), strict=False):
+            bounds = np.concatenate([[0], np.cumsum(reader.lengths, dtype=np.int64)])
+            ends.append(start + bounds[reader.document_starts[1:]])
+        return np.concatenate(ends)
 
     def read(self, start: int, length: int) -> NDArray[np.int64]:
         if start < 0 or length < 0 or start + length > self.num_tokens:

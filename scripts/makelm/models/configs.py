@@ -9,12 +9,14 @@ from makelm.data.tokenizer_files import TokenizerFiles
 from makelm.errors import UserError, suggest
 from makelm.study.architecture import Architecture
 from makelm.study.checks import position_offset
+from makelm.study.flops import GATED_TYPES, Shape
 
 # What each of our settings is called by the model types; every name that a type has is set.
 _NAMES = {
     "layers": ("num_hidden_layers", "decoder_layers"),
     "hidden_size": ("hidden_size",),
     "heads": ("num_attention_heads", "num_key_value_heads", "decoder_attention_heads"),
+    "kv_heads": ("num_key_value_heads",),
     "intermediate_size": (
         "intermediate_size", "hidden_dim", "n_inner", "ffn_dim", "encoder_ffn_dim",
         "decoder_ffn_dim",
@@ -35,7 +37,7 @@ def new_config(
     defaults = transformers.AutoConfig.for_model(model_type)
     fields: dict[str, Any] = {}
     for setting, names in _NAMES.items():
-        if (value := getattr(architecture, setting)) is not None:
+        if (value := getattr(architecture, setting, None)) is not None:
             known = [name for name in names if hasattr(defaults, name)]
             if not known:
                 cure = "Use another type, or its own names under 'model.config'."
@@ -60,6 +62,18 @@ def new_config(
     config = transformers.AutoConfig.for_model(model_type, **renamed)
     set_dropout(config, architecture.dropout)
     return config
+
+
+def shape_of(config: Any) -> Shape:
+    """The shape of a BERT, a GPT-2 or a Llama-style model, for counting its FLOPs."""
+    width, heads = config.hidden_size, config.num_attention_heads
+    head_width = getattr(config, "head_dim", None) or width // heads
+    inner = config.n_inner if config.model_type == "gpt2" else config.intermediate_size
+    return Shape(
+        config.num_hidden_layers, width, inner or 4 * width, config.vocab_size,
+        config.model_type in GATED_TYPES, heads * head_width,
+        getattr(config, "num_key_value_heads", heads) * head_width,
+    )  # fmt: skip
 
 
 def set_dropout(config: Any, rate: float | None) -> None:

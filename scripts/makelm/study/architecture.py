@@ -42,7 +42,7 @@ class Architecture(Settings):
     max_positions: PositiveInt | None = None
     """The longest input that the model will ever take. By default 512, or the sequence length."""
     dropout: Fraction | None = None
-    """Sets every dropout rate. By default the model type's own: 0.1 for BERT."""
+    """Sets every dropout rate. By default the model type's own: 0.1 for BERT and GPT-2."""
     init_std: PositiveFloat | None = None
     """The standard deviation of the initial weights. By default the model type's own."""
     config: dict[str, Any] | None = None
@@ -64,7 +64,7 @@ class Architecture(Settings):
 
     @model_validator(mode="after")
     def _is_buildable(self) -> Self:
-        if self.checkpoint:
+        if not self.from_scratch:
             for name in self.fixed_by_checkpoint():
                 if getattr(self, name) != self.__class__.model_fields[name].get_default():
                     raise InvalidSetting(name, "a checkpoint has its own. Remove one of the two")
@@ -84,6 +84,10 @@ class Architecture(Settings):
                 "heads", f"hidden_size {width} doesn't divide by {heads} heads. {cure}"
             )
         return self
+
+    @property
+    def from_scratch(self) -> bool:
+        return not self.checkpoint
 
     @classmethod
     def fixed_by_checkpoint(cls) -> tuple[str, ...]:

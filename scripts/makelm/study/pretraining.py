@@ -8,8 +8,10 @@ from pydantic import Field, PositiveInt, model_validator
 
 from makelm.errors import UserError
 from makelm.study.architecture import Architecture
+from makelm.study.bpe_files import AnyTokenizer, BpeFiles, add_bpe_files
 from makelm.study.builder import Builder
 from makelm.study.checks import check_length, position_offset
+from makelm.study.document import Address
 from makelm.study.fan_out import Cell, Entry
 from makelm.study.runs import Model, Table
 from makelm.study.schema import Distinct
@@ -25,7 +27,7 @@ from makelm.study.sources import (
 )
 from makelm.study.steps import Input, Kind, Requirement, Step, Stored
 from makelm.study.sweep import Criterion, Trial, by_replicates, require_same, sweep
-from makelm.study.tokenizers import TokenizerChoice, TrainedTokenizer
+from makelm.study.tokenizers import TrainedTokenizer
 from makelm.study.training import Training
 
 TRAIN_TOKENIZER = Kind(
@@ -39,12 +41,16 @@ SHARDS = Kind(
 DEFAULT_POSITIONS = 512
 HELD_OUT_LOSS = Criterion("validation", "loss", maximize=False)
 
+AddCorpus = Callable[[Builder, Cell[Any], int, Input], dict[str, Input]]
+"""Gives the inputs for the cell's corpus of this number, with this tokenizer."""
+
 
 class Pretraining(Training):
     corpus: Annotated[OneOrMore[str], Distinct, Keying.NEVER]
     """The datasets to train on, pooled."""
-    tokenizer: Annotated[TokenizerChoice | None, Keying.NEVER] = None
-    """A hub name, a folder, or `{train: ...}`. Left out when continuing from a checkpoint."""
+    tokenizer: Annotated[AnyTokenizer | None, Keying.NEVER] = None
+    """A hub name, a folder, `{train: ...}` or `{vocab_file: ..., merge_file: ...}`. Left out when
+    continuing from a checkpoint."""
     model: Architecture
     """A size, or a group of settings."""
     sequence_length: Annotated[int, Field(ge=4)] = 128
@@ -60,9 +66,9 @@ class Pretraining(Training):
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
-        if self.model.checkpoint and self.tokenizer:
+        if not self.model.from_scratch and self.tokenizer:
             raise InvalidSetting("tokenizer", "the checkpoint brings its own. Remove this one")
-        if not self.model.checkpoint and not self.tokenizer:
+        if self.model.from_scratch and not self.tokenizer:
             raise ValueError("add a 'tokenizer': a hub name, a folder, or {train: wordpiece}")
         if self.sequence_length > (self.model.max_positions or self.sequence_length):
             raise InvalidSetting("model.max_positions", f"use {self.sequence_length} or more")
@@ -97,6 +103,8 @@ def plan_pretraining(
     for cells in entry.arms(settings):
         require_same(cells, (*shared, "snapshots", *scored_on))
         first = cells[0]
+        for cell in cells:
+            _warn_of_long_warmup(builder, cell)
         for starts in by_replicates(_starts(builder, cells)):
             finals = sweep(
                 builder, cells, starts, lambda trial: add_trial(builder, trial),
@@ -120,6 +128,7 @@ def add_pretraining(
     kind: Kind,
     *,
     tokenizer_check: str = "makelm.study.checks:has_tokenizer",
+    add_corpus: AddCorpus | None = None,
 ) -> Step:
     """A trial with the inputs `tokenizer`, `corpus.N`, and `model` where it continues from one."""
     cell, start = trial.cell, trial.start
@@ -137,8 +146,7 @@ def add_pretraining(
     place = cell.place("model", "checkpoint") if start.source else cell.place("tokenizer")
     requirements.append(Requirement("tokenizer", tokenizer_check, place))
     for index in range(len(settings.corpus)):
-        shards = add_shards(builder, cell, index, inputs["tokenizer"], settings.holdout_fraction)
-        inputs[f"corpus.{index}"] = shards
+        inputs |= (add_corpus or _add_hashed_split)(builder, cell, index, inputs["tokenizer"])
     return builder.add(
         kind,
         trial.name,
@@ -151,6 +159,8 @@ def add_pretraining(
 
 def add_tokenizer(builder: Builder, cell: Cell[Any], field: str = "tokenizer") -> Input:
     choice = getattr(cell.settings, field)
+    if isinstance(choice, BpeFiles):
+        return add_bpe_files(builder, cell, field, choice)
     if not isinstance(choice, TrainedTokenizer):
         return tokenizer_input(builder, cell, (field,), choice)
     names = cell.settings.corpus
@@ -177,16 +187,20 @@ def add_shards(
 ) -> Stored:
     """The token shards of the cell's corpus number `index`."""
     name = cell.settings.corpus[index]
-    dataset = find_dataset(builder, cell, ("corpus", index), name)
-    inputs = {
-        "corpus": corpus_input(builder, cell, ("corpus", index), name),
-        "tokenizer": tokenizer,
-    }
-    settings = dataset.reading() | {
-        "deduplicate": dataset.deduplicate,
-        "holdout_fraction": holdout_fraction,
-        "append_eod": append_eod,
-    }
+    field = ("corpus", index)
+    return add_dataset_shards(
+        builder, cell, field, name, tokenizer, holdout_fraction=holdout_fraction,
+        append_eod=append_eod,
+    )  # fmt: skip
+
+
+def add_dataset_shards(
+    builder: Builder, cell: Cell[Any], field: Address, name: str, tokenizer: Input, **settings: Any
+) -> Stored:
+    """The token shards of the dataset that `field` names. `settings` go over the dataset's own."""
+    dataset = find_dataset(builder, cell, field, name)
+    inputs = {"corpus": corpus_input(builder, cell, field, name), "tokenizer": tokenizer}
+    settings = dataset.reading() | {"deduplicate": dataset.deduplicate} | settings
     return builder.add(SHARDS, name, settings, inputs).output()
 
 
@@ -199,8 +213,31 @@ def check_known_limit(builder: Builder, cell: Cell[Any], model: Model, field: st
         raise cell.error(field, f"{model.name}: {error}") from None
 
 
+def _add_hashed_split(
+    builder: Builder, cell: Cell[Any], index: int, tokenizer: Input
+) -> dict[str, Input]:
+    shards = add_shards(builder, cell, index, tokenizer, cell.settings.holdout_fraction)
+    return {f"corpus.{index}": shards}
+
+
+def _warn_of_long_warmup(builder: Builder, cell: Cell[Any]) -> None:
+    """A budget in epochs has no known length yet. For it the training loop warns."""
+    settings: Pretraining = cell.settings
+    schedule = settings.schedule
+    by_tokens = -(-(settings.tokens or 0) // (settings.batch_size * settings.sequence_length))
+    steps, warmup = settings.steps or by_tokens, schedule.warmup_steps
+    if warmup is None:
+        warmup = round(schedule.warmup_fraction * (schedule.decay_steps or steps))
+    if 0 < steps < warmup:
+        builder.warn(
+            f"{cell.place('schedule')}: warmup takes {warmup:,} updates and the run only "
+            f"{steps:,}, so it ends at {steps / warmup:.1%} of the learning rate. "
+            "Train longer, or shorten the warmup."
+        )
+
+
 def _remember_limit(builder: Builder, model: Model, cells: Sequence[Cell[Any]]) -> None:
-    if not cells[0].settings.model.checkpoint:
+    if cells[0].settings.model.from_scratch:
         builder.memo["positions", model.source] = min(
             cell.settings.positions - position_offset(cell.settings.model.type) for cell in cells
         )

@@ -18,6 +18,7 @@ from makelm.training.engines import make_engine
 from makelm.training.loop import Diverged, Loop
 from makelm.training.objective import Feed, Objective, Tensors
 from makelm.training.scores import make_scores, write_examples
+from makelm.training.throughput import count_flops, describe_speed, speed, work_and_peak
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +69,8 @@ def run_pretraining(
     """The first held-out set is scored along the way, and all of them at the end."""
     parameters = sum(parameter.numel() for parameter in objective.parameters())
     engine = make_engine(context, objective, settings.precision, settings)
+    if flops := count_flops(settings, objective.model):
+        context.measurements.update(work_and_peak(flops, context.resources, engine))
     loop = Loop(context, settings, engine, feed)
     usual = (
         math.ceil(loop.total_steps / _EVALUATIONS_PER_RUN)
@@ -98,6 +101,9 @@ def run_pretraining(
     weights = engine.weights()
     if not engine.is_leader:
         return {}
+    rate = context.measurements["tokens_per_second"]
+    context.measurements.update(reached := speed(context.measurements, rate))
+    log.info("%s: trained at %s tokens/s%s", context.name, f"{rate:,.0f}", describe_speed(reached))
     save(weights, context.folder / "model")
     for step in settings.snapshots or ():
         # Copied, not moved: until the manifest exists, a restart needs them where they are.

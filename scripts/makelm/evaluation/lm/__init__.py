@@ -1,0 +1,1 @@
+"""Perplexity and bits per byte of causal LMs."""
