@@ -22,6 +22,7 @@ from makelm.study.runs import Model, Table, file_name
 from makelm.study.sources import dataset_notes, listed_models, model_requirement, plugin_inputs
 from makelm.study.steps import Kind, Requirement, Step, Stored
 from makelm.study.sweep import Criterion, Trial, add_score, by_replicates, require_same, sweep
+from makelm.study.vae_models import half_of, is_vae
 
 _STEPS = "makelm.evaluation.glue.steps"
 TUNE = Kind(
@@ -102,9 +103,15 @@ class _Sweeps:
     def add_trial(self, task: TaskChoice, trial: Trial) -> Step:
         cell, start = trial.cell, trial.start
         check_known_limit(self.builder, cell, start, "max_length")
-        assert start.source
+        source = start.source
+        if is_vae(self.builder, start):
+            source = half_of(self.builder, cell, ("models",), start, "encoder")
+            self.notes.append(
+                "Of a VAE only the encoder is used, with a head on its pooled output."
+            )
+        assert source
         inputs = {
-            "model": self.start_of(task, trial) or start.source,
+            "model": self.start_of(task, trial) or source,
             "task": task_input(self.builder, cell, task, train=True),
             **plugin_inputs(self.builder, cell),
         }
@@ -199,7 +206,7 @@ def _add_score_step(
 ) -> Step:
     settings, place = cell.settings, f"{cell.place('models')}: {model.name}"
     source = builder.entries.get(model.name.partition("/")[0])
-    if source and source.section == "pretrain":
+    if (source and source.section == "pretrain") or is_vae(builder, model):
         raise cell.error(
             "models", f"'{model.name}' has no classifier yet. Put it in a 'finetune' entry."
         )

@@ -1,0 +1,1 @@
+"""Scores sentence VAEs, and writes with them."""

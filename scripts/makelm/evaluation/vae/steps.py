@@ -1,0 +1,140 @@
+"""The step that scores a VAE on a corpus of sentences."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from makelm.errors import UserError
+from makelm.evaluation.vae import estimates
+from makelm.evaluation.vae.sentences import choose_sentences
+from makelm.evaluation.vae.writing import Decoding, Writer, interpolate, require_room
+from makelm.files import write_json
+from makelm.models.vae_folders import load_tokenizers, load_vae
+from makelm.store.context import StepContext
+from makelm.store.execute import mark_diverged
+from makelm.study.steps import digest_of
+from makelm.study.vae_settings import VaeScoring
+from makelm.training.engines import make_engine
+from makelm.training.kl import kl_by_dimension
+from makelm.training.objective import Tensors
+from makelm.training.sampling import spread
+from makelm.training.scores import make_scores, write_examples
+from makelm.training.sentences import SCORING_DRAWS, SentenceBatches
+from makelm.training.vae import Autoencoding
+
+log = logging.getLogger(__name__)
+
+_DRAWS_AT_ONCE = 10
+_OUTPUTS = ("mean", "log_variance", "noise", "reconstruction", "log_likelihood")
+_COLUMNS = ("loss", "negative_elbo", "reconstruction", "kl")
+# Below this many nats, the latent tells next to nothing about its sentence.
+_COLLAPSED_INFORMATION = 0.1
+_INTERPOLATIONS, _IN_BETWEEN = 3, 4
+_MAX_EXPONENT = 700
+
+
+class ImportanceSampling(Autoencoding):
+    def forward(self, batch: Tensors) -> Tensors:
+        mean, log_variance = self.model.encode(batch["encoder_ids"], batch["encoder_mask"])
+        noise = batch["noise"].transpose(0, 1)
+        latents = mean + (log_variance / 2).exp() * noise
+        parts = [self.reconstruct(batch, part)[1] for part in latents.split(_DRAWS_AT_ONCE)]
+        losses, ratios = torch.cat(parts).T, estimates.log_prior_ratio(mean, log_variance, noise).T
+        return {
+            "mean": mean,
+            "log_variance": log_variance,
+            "noise": noise[0].clone(),
+            "reconstruction": losses.double().mean(1),
+            "log_likelihood": estimates.log_likelihood(losses, ratios),
+        }
+
+
+def score(context: StepContext) -> dict[str, Any]:
+    settings, split = VaeScoring.pick(context.settings), context.settings["split"]
+    texts, dropped = choose_sentences(context, settings)
+    if len(texts) < 2:
+        cure = "Check 'documents' and 'max_words' of the dataset, and the entry's caps."
+        raise UserError(f"{context.name}: scores need 2 sentences, not {len(texts)}. {cure}")
+    vae, tokenizers = load_vae(context.paths["model"]), load_tokenizers(context.paths["model"])
+    rows = [tokenizers.encoder.encode(texts), tokenizers.decoder.encode(texts)]
+    for ids, limit in zip(rows, vae.max_lengths, strict=True):
+        require_room(texts, ids, limit)
+    # Before the engine takes the model, which it may divide among processes.
+    interpolations = _interpolations(Writer(vae, tokenizers), texts)
+    engine = make_engine(context, ImportanceSampling(vae), settings.precision)
+    shape = (settings.importance_samples, vae.latent_size)
+    collate = SentenceBatches(rows, tokenizers, shape, (SCORING_DRAWS, 0)).collate
+    predicted = [len(row) + 1 for row in rows[1]]
+    order = np.argsort(predicted, kind="stable")
+    outputs = engine.collect(order.tolist(), collate, _OUTPUTS, settings.batch_size)
+    if not engine.is_leader:
+        return {}
+    outputs = {name: values[np.argsort(order)] for name, values in outputs.items()}
+    outputs["kl"] = kl_by_dimension(outputs["mean"], outputs["log_variance"]).double().sum(1)
+    values = _metrics(outputs, sum(predicted), sum(len(text.encode()) for text in texts))
+    if not all(map(math.isfinite, values.values())):
+        return mark_diverged(context, "its scores were not finite")
+    outputs["loss"] = -outputs["log_likelihood"]
+    outputs["negative_elbo"] = outputs["reconstruction"] + outputs["kl"]
+    columns = {name: outputs[name].tolist() for name in _COLUMNS}
+    write_examples(
+        context.folder, split, {"index": range(len(texts)), "targets": predicted, **columns}
+    )
+    write_json(context.folder / "interpolations.json", interpolations)
+    warnings = _warnings(values)
+    for warning in warnings:
+        log.warning("Warning: %s: %s", context.name, warning)
+    by_token = {name: values.pop(name) for name in ("perplexity", "perplexity_with_bos")}
+    scores = make_scores(split, by_token, len(texts), digest_of([texts, predicted]))
+    scores += make_scores(split, values, len(texts), digest_of(texts))
+    return {"status": "ok", "scores": scores, "warnings": warnings, "dropped": dict(dropped)}
+
+
+def _metrics(outputs: Tensors, num_predicted: int, num_bytes: int) -> dict[str, float]:
+    mean, nats = outputs["mean"], -float(outputs["log_likelihood"].sum())
+    reconstruction, kl = float(outputs["reconstruction"].mean()), float(outputs["kl"].mean())
+    information = estimates.mutual_information(mean, outputs["log_variance"], outputs["noise"])
+    units = estimates.active_units(mean)
+
+    def perplexity(tokens: int) -> float:
+        return math.exp(nats / tokens) if nats / tokens < _MAX_EXPONENT else math.inf
+
+    return {
+        "perplexity": perplexity(num_predicted),
+        "perplexity_with_bos": perplexity(num_predicted + len(mean)),
+        "bits_per_byte": nats / num_bytes / math.log(2),
+        "negative_elbo": reconstruction + kl,
+        "reconstruction": reconstruction,
+        "kl": kl,
+        "mutual_information": information,
+        "active_units": units,
+        "collapsed": units == 0 or information < _COLLAPSED_INFORMATION,
+    }
+
+
+def _warnings(values: dict[str, float]) -> list[str]:
+    if not values["collapsed"]:
+        return []
+    return [
+        f"The posterior has collapsed ({values['active_units']} active units, "
+        f"{values['mutual_information']:z.2f} nats of mutual information): the latent says next to "
+        "nothing about its sentence. Train longer, raise kl.free_bits or lower kl.beta."
+    ]
+
+
+def _interpolations(writer: Writer, texts: Sequence[str]) -> list[list[str]]:
+    """Each list opens and closes with a sentence of the corpus; the model wrote the others."""
+    ends = [texts[index] for index in spread(len(texts), 2 * _INTERPOLATIONS)]
+    means = writer.encode(ends)
+    return [
+        [
+            ends[index - 1],
+            *writer.decode(interpolate(means[index - 1], means[index], _IN_BETWEEN), Decoding()),
+            ends[index],
+        ]
+        for index in range(1, len(ends), 2)
+    ]
