@@ -1,13 +1,16 @@
-"""Shows how training goes: in the log, in the curve `history.jsonl`, and in `progress.json`."""
+"""Shows how training goes: in the log, `history.jsonl`, `progress.json` and the trackers."""
 
 import json
 import logging
+import math
 import time
 from typing import Any
 
 from makelm.files import write_json
 from makelm.store.context import StepContext
 from makelm.store.store import HISTORY, PROGRESS
+from makelm.training.throughput import describe_speed, speed
+from makelm.training.tracking.relay import Relay
 from makelm.units import format_duration
 
 log = logging.getLogger(__name__)
@@ -22,17 +25,22 @@ class Progress:
     ) -> None:
         """`history` is what a resumed run had recorded. Only the `active` process writes."""
         self._context, self._active = context, active
-        self._last_line = self._last_file = time.monotonic()
+        self._last_line = time.monotonic()
+        self._last_file = -math.inf
         if active:
             (context.folder / HISTORY).write_text(
                 "".join(f"{json.dumps(point)}\n" for point in history)
             )
+            self._relay = Relay(context, history)
 
     def record(self, point: dict[str, Any]) -> None:
         """One point of the curves: `step`, `tokens`, `seconds` and what was measured there."""
+        if "tokens_per_second" in point:
+            point |= speed(self._context.measurements, point["tokens_per_second"])
         if self._active:
             with (self._context.folder / HISTORY).open("a") as handle:
                 handle.write(f"{json.dumps(point)}\n")
+            self._relay.send("point", point=point)
 
     def show(self, point: dict[str, Any], total_steps: int | None, seconds_left: float) -> None:
         now = time.monotonic()
@@ -43,7 +51,13 @@ class Progress:
         if self._active and now - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = now
             log.info(
-                "%s: step %d%s, loss %.3f, %s tokens/s, %s left",
+                "%s: step %d%s, loss %.3f, %s tokens/s%s, %s left",
                 self._context.name, point["step"], f"/{total_steps}" if total_steps else "",
-                point["loss"], f"{point['tokens_per_second']:,.0f}", format_duration(seconds_left),
+                point["loss"], f"{point['tokens_per_second']:,.0f}", describe_speed(point),
+                format_duration(seconds_left),
             )  # fmt: skip
+
+    def close(self, outcome: str) -> None:
+        """Training has ended: `finished`, `diverged` or `failed`. Scores may still be recorded."""
+        if self._active:
+            self._relay.send("close", outcome=outcome)

@@ -1,0 +1,1 @@
+"""Sends training's curves to TensorBoard, W&B or OpenTelemetry, from processes of their own."""
