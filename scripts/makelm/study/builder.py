@@ -13,10 +13,20 @@ from makelm.study.content import ContentCache
 from makelm.study.document import Document, read_document
 from makelm.study.families import SELECTORS, find_family
 from makelm.study.fan_out import MAX_TRIALS, Entry
+from makelm.study.pins import (
+    PinnedDocument,
+    StudySource,
+    check_nothing_added,
+    check_pinned_files,
+    describe_source,
+    pin_revision,
+)
+from makelm.study.reporting import check_baseline
 from makelm.study.runs import Model, Run, StepSummary, Table, file_name
 from makelm.study.schema import Study
 from makelm.study.settings import Settings
 from makelm.study.steps import Input, Kind, Local, Requirement, Step, Stored, make_step
+from makelm.study.tracking import missing_extras
 from makelm.study.validation import validate
 
 log = logging.getLogger(__name__)
@@ -39,6 +49,7 @@ class Outline:
     report: dict[str, Any]
     steps: dict[str, StepSummary]
     """The whole graph, by key."""
+    source: StudySource = field(default_factory=StudySource)
 
 
 OUTLINE = TypeAdapter(Outline)
@@ -61,7 +72,7 @@ class Graph:
 
 @dataclass
 class Builder:
-    document: Document
+    document: PinnedDocument
     study: Study
     content: ContentCache
     entries: dict[str, Entry]
@@ -89,6 +100,7 @@ class Builder:
         step = make_step(
             kind, name, settings, inputs, extra=extra, entry=entry.name, requirements=requirements
         )
+        step = pin_revision(step, self.study.pins)
         for requirement in requirements:
             source = step.inputs[requirement.role]
             checked = (requirement.function, source, repr(requirement.arguments))
@@ -115,6 +127,9 @@ class Builder:
             self.memo["warning", message] = True
             log.warning("Warning: %s", message)
 
+    def is_planned(self, name: str) -> bool:
+        return name in self._made
+
     def models_of(self, name: str) -> list[Model]:
         """The models that an entry makes. Plans the entry, if that hasn't happened yet."""
         entry = self.entries[name]
@@ -137,6 +152,8 @@ class Builder:
         models: dict[str, Stored] = {}
         for name in enabled:
             models |= _by_folder_name(self.models_of(name))
+        check_nothing_added(self.document, self.study.pins, self.steps.values())
+        planned = [(self.entries[name].section, name) for name in self._made]
         by_entry = {table.entry: table for table in self.tables}
         outline = Outline(
             [by_entry[name] for name in enabled],
@@ -153,7 +170,9 @@ class Builder:
                 )
                 for key, step in self.steps.items()
             },
+            describe_source(self.document, self.steps.values(), planned),
         )
+        check_baseline(self.document, self.study.report, outline.runs)
         sources = [
             *(source for run in outline.runs for source in (run.step, run.selection) if source),
             *(source for table in outline.tables for source in table.files.values()),
@@ -195,11 +214,30 @@ def _read_entries(document: Document, study: Study) -> dict[str, Entry]:
     return entries
 
 
+def _new_builder(config: Path, workdir: Path) -> Builder:
+    written = read_document(config)
+    study = validate(Study, written.data, written, ())
+    document = PinnedDocument.of(written, study.pins)
+    return Builder(document, study, ContentCache(workdir), _read_entries(document, study))
+
+
 def build_graph(config: Path, workdir: Path) -> Graph:
-    document = read_document(config)
-    study = validate(Study, document.data, document, ())
-    content = ContentCache(workdir)
+    builder = _new_builder(config, workdir)
+    for extra in missing_extras(builder.study.tracking):
+        builder.warn(
+            f"{builder.document.place(('tracking', extra))}: nothing will be sent without "
+            f"makelm's extra '{extra}'. In its checkout, run: .venv/bin/pip install -e '.[{extra}]'"
+        )
     try:
-        return Builder(document, study, content, _read_entries(document, study)).build()
+        check_pinned_files(builder.document, builder.study.pins, builder.content)
+        return builder.build()
     finally:
-        content.save()
+        builder.content.save()
+
+
+def every_step(config: Path, workdir: Path) -> dict[str, Step]:
+    """The steps of all entries, also of disabled ones that nothing depends on."""
+    builder = _new_builder(config, workdir)
+    for name in builder.entries:
+        builder.models_of(name)
+    return builder.steps

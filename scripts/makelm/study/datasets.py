@@ -30,7 +30,8 @@ class Dataset(Settings):
     builtin: Literal["python-docs"] | None = None
     """Text that every machine has: Python's language reference and library docstrings."""
     documents: Literal["blank_lines", "lines", "files", "sentences"] = "blank_lines"
-    """What makes a document in plain text. In JSONL and Parquet each row is one."""
+    """What makes a document in plain text. In JSONL and Parquet each row is one, except that
+    `sentences` splits rows too."""
     text_column: str = "text"
     """The field that holds the text in JSONL, Parquet and `hf` corpora."""
     encoding: str | None = None

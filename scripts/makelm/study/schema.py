@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field, field_validator
 
 from makelm.study.datasets import Dataset
+from makelm.study.pins import Pins
 from makelm.study.reporting import Report
 from makelm.study.settings import OneOrMore, Settings
 from makelm.study.tracking import Tracking
@@ -56,6 +57,8 @@ class Study(Settings):
     """What the tables and the report show."""
     tracking: Tracking = Field(default_factory=Tracking)
     """Where training sends its curves. By default nowhere."""
+    pins: Pins = Field(default_factory=Pins)
+    """The revisions and checksums that inputs must have. `results/study.yaml` has them all."""
 
     @field_validator("*", mode="before")
     @classmethod

@@ -1,0 +1,13 @@
+"""Refuses a pinned study in a workdir that holds another commit of one of its sources."""
+
+from makelm.store.manifest import Manifest
+from makelm.study.builder import Graph
+
+
+def check_revisions(graph: Graph, manifests: dict[str, Manifest]) -> None:
+    for key, source in graph.outline.source.hub_steps.items():
+        pinned = graph.study.pins.revisions.get(source)
+        if pinned and key in manifests and manifests[key].result["revision"] != pinned:
+            stored = manifests[key].result["revision"]
+            message = f"this workdir holds commit {stored} of it. Use an empty workdir."
+            raise graph.document.error(("pins", "revisions", source), message)
