@@ -1,0 +1,66 @@
+"""`makelm init`: a starter study, with its samples, the profiles and the recipes."""
+
+import argparse
+import logging
+import os
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from makelm.assets import assets_folder
+from makelm.errors import UserError
+
+if TYPE_CHECKING:
+    from makelm.cli.main import Commands
+
+log = logging.getLogger(__name__)
+
+_FOLDERS = ("samples", "profiles", "recipes")
+_IGNORED = ("store", "launches", "retired", "cache", "tracking", "results", ".snakemake")
+
+
+def register(commands: "Commands") -> None:
+    parser = commands.add_parser("init", help="start a study, with samples and profiles")
+    parser.add_argument(
+        "folder",
+        nargs="?",
+        type=lambda text: Path(text).expanduser(),
+        default=".",
+        metavar="DIR",
+        help="where to put it (default: the current folder); no file there is overwritten",
+    )
+    parser.set_defaults(handle=init)
+
+
+def init(arguments: argparse.Namespace) -> None:
+    folder: Path = arguments.folder
+    written = 0
+    for name, content in _starter_files().items():
+        path = folder / name
+        try:
+            if not os.path.lexists(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("xb") as handle:
+                    written += bool(handle.write(content))
+                if os.access(assets_folder() / name, os.X_OK):
+                    path.chmod(0o755)
+            elif not path.is_file() or path.read_bytes() != content:
+                log.info("Kept your %s.", path)
+        except OSError as error:
+            raise UserError(
+                f"{path} can't be written: {error.strerror}. Choose another folder."
+            ) from None
+    enter = "" if folder == Path() else f"cd {shlex.quote(str(folder))} && "
+    log.info("Wrote %d files. The study is config.yaml. Next: %smakelm run", written, enter)
+
+
+def _starter_files() -> dict[Path, bytes]:
+    assets = assets_folder()
+    paths = [assets / "config.yaml"]
+    paths += sorted(path for name in _FOLDERS for path in (assets / name).rglob("*"))
+    files = {
+        path.relative_to(assets): path.read_bytes()
+        for path in paths
+        if path.is_file() and "__pycache__" not in path.parts
+    }
+    return files | {Path(".gitignore"): "".join(f"/{name}/\n" for name in _IGNORED).encode()}

@@ -1,0 +1,122 @@
+"""How far a study has come: each step is done, running, queued, failed or not started."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from makelm.files import read_json
+from makelm.store.store import DIVERGED, FAILURE, LOG, MANIFEST, PROGRESS, Store
+from makelm.study.builder import build_graph
+from makelm.study.steps import Stored
+from makelm.workdir.activity import is_running, jobs_of, launcher, launches, study_records
+
+STATES = ("done", "running", "queued", "failed", "stopped", "not started")
+
+
+@dataclass
+class StepStatus:
+    stage: str
+    name: str
+    key: str
+    state: str
+    detail: str = ""
+    """Why it failed or diverged."""
+    log: str | None = None
+    progress: dict[str, Any] = field(default_factory=dict)
+    """While it trains: `step`, `total_steps`, `loss`, `seconds_left` and more."""
+
+
+@dataclass(frozen=True)
+class Status:
+    study: str
+    launcher: str | None
+    steps: list[StepStatus]
+
+
+def read_status(store: Store, config: Path | None) -> Status:
+    """Of the study as it was last launched; without `config`, of the last study to run."""
+    records = study_records(store)
+    own = [r for r in records if config is None or r.config.resolve() == config.resolve()]
+    if own:
+        config, steps = own[-1].config, own[-1].steps
+    else:
+        config = config or Path("config.yaml").absolute()
+        planned = build_graph(config, store.workdir).steps.values()
+        steps = {Stored(step.kind.stage, step.key): step.name for step in planned}
+    holder = launcher(store)
+    reader = _Reader(store, is_active=holder is not None)
+    found = [reader.status(step, name) for step, name in steps.items()]
+    if all(step.state == "done" for step in found if step.stage == "report"):
+        # What is missing from a finished study is not needed, or another study's business.
+        found = [step for step in found if step.state != "not started"]
+    return Status(str(config), holder, found)
+
+
+class _Reader:
+    def __init__(self, store: Store, *, is_active: bool) -> None:
+        self._store = store
+        self._logs: dict[str, Path] = {}
+        self._failures: dict[str, str] = {}
+        self._launched, self._is_active = 0.0, is_active
+        for launch in launches(store)[-1:]:
+            self._launched = launch.plan_path.stat().st_mtime
+            for job in sorted(jobs_of(launch), key=lambda job: job.part is None):
+                log = launch.workdir / launch.log(job.rule, job.name)
+                path = launch.failure_path(job.name)
+                failures = read_json(path) if path.exists() else []
+                messages = {failure["step"]: failure["message"] for failure in failures}
+                for step in job.steps:
+                    if step.key not in self._failures:
+                        self._logs[step.key] = log
+                    if step.name in messages:
+                        self._failures[step.key] = messages[step.name]
+
+    def status(self, step: Stored, name: str) -> StepStatus:
+        folder = self._store.folder(step)
+        status = StepStatus(step.stage, name, step.key, "done")
+        if (folder / MANIFEST).exists():
+            reason = _read(folder / DIVERGED)
+            status.detail = reason and f"diverged: {reason}"
+            return status
+        logs = [self._logs.get(step.key), folder / LOG]
+        status.log = next((str(log) for log in logs if log and log.exists()), None)
+        is_queued = self._is_active and step.key in self._logs
+        if is_running(self._store, step):
+            status.state, status.progress = "running", _progress(folder)
+        elif (folder / MANIFEST).exists():
+            status.log = None  # It ended just now.
+        elif failure := self._failure(step, is_queued):
+            status.state, status.detail = "failed", failure
+        elif is_queued:
+            status.state = "queued"
+        elif (folder / LOG).exists():
+            status.state, status.progress = "stopped", _progress(folder)
+        else:
+            status.state = "not started"
+        return status
+
+    def _failure(self, step: Stored, is_queued: bool) -> str | None:
+        if step.key in self._failures:
+            return self._failures[step.key]
+        path = self._store.folder(step) / FAILURE
+        try:
+            if is_queued and path.stat().st_mtime < self._launched:
+                return None  # From an earlier launch; this one will try again.
+        except FileNotFoundError:
+            return None
+        text = _read(path)
+        return text.splitlines()[-1] if text.startswith("Traceback") else text
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8").strip()
+    except FileNotFoundError:
+        return ""
+
+
+def _progress(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(read_json(folder / PROGRESS))
+    except (OSError, ValueError):
+        return {}
