@@ -1,0 +1,1 @@
+"""Looks for benchmarks' examples in pretraining corpora."""

@@ -1,0 +1,73 @@
+"""Finds the examples that share a run of words with a document. Matches are exact."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import compress, count
+
+# Thai, kana and Han are written without spaces, so each character counts as a word.
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[^\W_{_UNSPACED}]+|(?=\w)[{_UNSPACED}]")
+_ASCII_SEPARATORS = {code: " " for code in range(128) if not chr(code).isalnum()}
+_SPACE = re.compile(r"\s")
+_CHUNK_CHARACTERS = 1 << 20
+
+Gram = tuple[str, ...]
+
+
+def words_of(text: str) -> list[str]:
+    """Runs of letters and digits, after NFKC and case folding."""
+    if text.isascii():
+        return text.lower().translate(_ASCII_SEPARATORS).split()
+    return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+
+
+class NgramIndex:
+    """Each text's n-grams. A text of under `n` words enters whole, if it has `min_words`."""
+
+    def __init__(self, examples: Sequence[Sequence[str]], n: int, min_words: int) -> None:
+        self._n, self._min_words = n, min_words
+        self._examples: dict[Gram, list[int]] = defaultdict(list)
+        self._lengths: dict[Gram, tuple[int, ...]] = {}
+        """By its first `min_words` words, so that one pass over a document serves all lengths."""
+        self.too_short: list[int] = []
+        for number, texts in enumerate(examples):
+            grams = {gram for text in texts for gram in self._grams(words_of(text))}
+            if not grams:
+                self.too_short.append(number)
+            for gram in grams:
+                self._examples[gram].append(number)
+                known = self._lengths.get(gram[:min_words], ())
+                if len(gram) not in known:
+                    self._lengths[gram[:min_words]] = (*known, len(gram))
+
+    def matches(self, document: str) -> Iterator[tuple[int, str]]:
+        """Each example with a run of words that it shares, in the document's order."""
+        words: list[str] = []
+        for chunk in _chunks(document):
+            words = words[-self._n :] + words_of(chunk)
+            starts = _runs(words, self._min_words)
+            for position in compress(count(), map(self._lengths.__contains__, starts)):
+                for length in self._lengths[tuple(words[position : position + self._min_words])]:
+                    gram = tuple(words[position : position + length])
+                    # Each is reported once: a common phrase then costs nothing further.
+                    for number in self._examples.pop(gram, ()):
+                        yield number, " ".join(gram)
+
+    def _grams(self, words: list[str]) -> Iterator[Gram]:
+        if len(words) >= self._min_words:
+            yield from _runs(words, min(self._n, len(words)))
+
+
+def _runs(words: list[str], length: int) -> Iterator[Gram]:
+    return zip(*(words[offset:] for offset in range(length)), strict=False)
+
+
+def _chunks(text: str) -> Iterator[str]:
+    start = 0
+    while start < len(text):
+        space = _SPACE.search(text, start + _CHUNK_CHARACTERS)
+        end = space.end() if space else len(text)
+        yield text[start:end]
+        start = end
