@@ -55,7 +55,8 @@ def check_baseline(document: Document, report: Report, runs: Iterable[Run]) -> N
         return
     rows, grid_axes = {}, set[str]()
     for run in runs:
-        rows[repr(labels := row_labels(run))] = labels
+        labels = row_labels(run)
+        rows[repr(labels)] = labels
         grid_axes.update(run.grid)
     for axis, level in report.baseline.items():
         address = ("report", "baseline", axis)
