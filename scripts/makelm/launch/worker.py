@@ -2,71 +2,177 @@
 
 import argparse
 import logging
+import os
 import sys
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from makelm.environment import go_offline, keep_freed_memory, limit_threads, silence_libraries
 from makelm.errors import UserError
-from makelm.files import write_json
+from makelm.files import write_json, write_text
 from makelm.launch.jobs import Job
 from makelm.launch.launch import Launch
+from makelm.launch.ranks import join_team, start_collectives
+from makelm.launch.ranks_local import OWN_RANK, run_local_ranks
+from makelm.launch.ranks_team import Failure, lost
 from makelm.store.execute import Executor
-from makelm.store.store import Store
+from makelm.store.store import FAILURE, Store
+from makelm.store.time_limits import LIMITS, PAUSED, Paused
 from makelm.study.checks import enforce
 from makelm.study.steps import Step
 
 log = logging.getLogger("makelm.worker")
 
+_INTERRUPTED = 130
 
-def run_job(launch: Launch, job: Job) -> bool:
-    """Try every step, also after one has failed, and return whether all succeeded."""
-    executor = Executor(Store(launch.workdir), job.resources, job.tracking)
-    failures: list[dict[str, Any]] = []
-    launch.failure_path(job.name).unlink(missing_ok=True)
-    for step in job.steps:
+
+class Worker:
+    """Its `run_...` methods give the exit code: 0, 1 after a failure, or `PAUSED`."""
+
+    def __init__(self, launch: Launch, job: Job) -> None:
+        self._launch, self._job = launch, job
+        self._executor = Executor(
+            Store(launch.workdir), job.resources, job.tracking,
+            os.environ.get("MAKELM_IMAGE_DIGEST") or None,
+        )  # fmt: skip
+        self._step = job.steps[0]
+        self._failures: list[dict[str, Any]] = []
+        self._failure_path = launch.failure_path(job.name)
+
+    def run_alone(self) -> int:
+        """Try every step, also after one has failed."""
+        self._failure_path.unlink(missing_ok=True)
         try:
-            _run_step(executor, job, step)
-        except Exception as error:
-            message, bad_input = _describe(error)
-            log.error("%s failed: %s", step.name, message, exc_info=not bad_input)
-            log_path = str(launch.workdir / launch.log(job.rule, job.name))
-            failures.append(
-                {"step": step.name, "message": message, "bad_input": bad_input, "log": log_path}
+            for step in self._job.steps:
+                try:
+                    self._run(step)
+                except Exception as error:
+                    self._record(_describe(error))
+        except Paused:
+            return 1 if self._failures else PAUSED
+        return 1 if self._failures else 0
+
+    def start_ranks(self, arguments: list[str]) -> int:
+        self._failure_path.unlink(missing_ok=True)
+        resources = self._job.resources
+        if resources.nodes > 1:
+            message = (
+                f"the job asks for {resources.nodes} nodes, but was started on one. Use a "
+                "cluster's profile, or set 'nodes: 1' in this one's resources."
             )
-            write_json(launch.failure_path(job.name), failures)
-    return not failures
+            self._record({"message": message, "bad_input": True})
+            return 1
+        code, rank = run_local_ranks("makelm.launch.worker", arguments, resources.local_ranks)
+        if rank is not None and not self._failure_path.exists():
+            store = self._executor.store
+            unfinished = (step for step in self._job.steps if not store.manifest(step.output()))
+            self._step = next(unfinished, self._step)
+            self._record({"message": lost(rank), "bad_input": False})
+        return code
+
+    def run_as_rank(self) -> int:
+        """The first failure ends the job, since the ranks are then out of step."""
+        job, resources = self._job, self._job.resources
+        try:
+            team = join_team(
+                self._launch.folder, job.name, resources.num_ranks, self._record_for_team,
+                nodes=resources.nodes,
+            )  # fmt: skip
+        except (UserError, OSError) as error:
+            self._record(_describe(error))
+            return 1
+        LIMITS.watch_signals(lambda: team.abort(PAUSED))
+        self._executor.rank, self._executor.gather = team.rank, team.gather
+        if team.rank:
+            logging.getLogger("makelm").setLevel(logging.ERROR)
+        else:
+            self._failure_path.unlink(missing_ok=True)
+        code = 0
+        try:
+            start_collectives(team, gpus=bool(resources.gpus))
+            for step in job.steps:
+                self._run(step)
+        except Paused:
+            code = PAUSED
+        except KeyboardInterrupt:
+            team.abort(_INTERRUPTED)
+        except Exception as error:
+            team.abort(1, _describe(error))
+        _drain_trackers()
+        team.finish(code)
+
+    def _run(self, step: Step) -> None:
+        job, executor = self._job, self._executor
+        self._step = step
+        if any(executor.gather(LIMITS.job_seconds_left() <= 0)) and self._must_wait(step):
+            raise Paused
+        if job.part:
+            executor.run_part(step, *job.part)
+            return
+        executor.run(step)
+        for requirement in job.checks.get(step.key, []):
+            enforce(requirement, executor.store.path(step.output()))
+        if step.kind.stage in ("download", "preprocess"):
+            log.info("%s %s: done", job.rule, step.name)
+
+    def _must_wait(self, step: Step) -> bool:
+        return bool(self._executor.gather(not self._executor.store.manifest(step.output()))[0])
+
+    def _record(self, failure: Failure) -> None:
+        launch, job = self._launch, self._job
+        log.error("%s failed: %s", self._step.name, failure["message"])
+        log_path = str(launch.workdir / launch.log(job.rule, job.name))
+        self._failures.append({"step": self._step.name, **failure, "log": log_path})
+        write_json(self._failure_path, self._failures)
+
+    def _record_for_team(self, failure: Failure) -> None:
+        self._record(failure)
+        store, output = self._executor.store, self._step.output()
+        if not store.manifest(output):
+            with suppress(OSError):
+                write_text(store.folder(output) / FAILURE, failure["message"])
+        _drain_trackers()
 
 
-def _run_step(executor: Executor, job: Job, step: Step) -> None:
-    if job.part:
-        executor.run_part(step, *job.part)
-        return
-    executor.run(step)
-    for requirement in job.checks.get(step.key, []):
-        enforce(requirement, executor.store.path(step.output()))
-    if step.kind.stage in ("download", "preprocess"):
-        log.info("%s %s: done", job.rule, step.name)
-
-
-def _describe(error: Exception) -> tuple[str, bool]:
+def _describe(error: Exception) -> Failure:
     if isinstance(error, UserError):
-        return str(error), True
-    text = str(error).lower()
+        return {"message": str(error), "bad_input": True}
+    log.error("", exc_info=error)
+    text, message = str(error).lower(), f"{type(error).__name__}: {error}"
     if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
-        return "out of memory. Lower 'micro_batch_size' in the profile's resources.", False
-    if "no space left" in text or "disk quota" in text:
-        return "the disk is full. Free some space.", False
-    return f"{type(error).__name__}: {error}", False
+        message = "out of memory. Lower 'micro_batch_size' in the profile's resources."
+    elif "no space left" in text or "disk quota" in text:
+        message = "the disk is full. Free some space."
+    return {"message": message, "bad_input": False}
 
 
-def main() -> int:
+def _drain_trackers() -> None:
+    """Ranks end without Python's exit hooks, one of which would do this."""
+    if relay := sys.modules.get("makelm.training.tracking.relay"):
+        relay.drain()
+
+
+def _pause_now() -> NoReturn:
+    # Every step survives a kill, and unwinding from an arbitrary line may be caught or may hang.
+    os._exit(PAUSED)
+
+
+def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("launch", type=Path)
     parser.add_argument("job")
-    parser.add_argument("--threads", type=int)
+    parser.add_argument("--threads", type=int, help="for each process")
     parser.add_argument("--memory-mb", type=int)
-    arguments = parser.parse_args()
+    parser.add_argument(
+        "--ranks-started", action="store_true", help="this is one rank, from srun or mpiexec"
+    )
+    return parser.parse_args()
+
+
+def main() -> int:
+    LIMITS.watch_signals(_pause_now)
+    arguments = _parse()
     launch = Launch.at(arguments.launch)
     job = launch.read_job(arguments.job)
     # Snakemake has the last word, through --cores, --set-threads and --set-resources.
@@ -81,14 +187,19 @@ def main() -> int:
     logging.getLogger("makelm").setLevel(logging.INFO)
     silence_libraries()
     limit_threads(job.resources.threads or 1)
-    if job.steps[0].kind.distributed:
+    kind, worker = job.steps[0].kind, Worker(launch, job)
+    if kind.distributed:
         keep_freed_memory()
-    if job.steps[0].kind.stage != "download":
+    if kind.stage != "download":
         go_offline()
     try:
-        return 0 if run_job(launch, job) else 1
+        if job.part or not kind.distributed or job.resources.num_ranks == 1:
+            return worker.run_alone()
+        if arguments.ranks_started or OWN_RANK in os.environ:
+            return worker.run_as_rank()
+        return worker.start_ranks(sys.argv[1:])
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import logging
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -16,6 +16,7 @@ from makelm.plugins import load_function
 from makelm.store.context import StepContext
 from makelm.store.manifest import Manifest, code_version, hardware, package_versions
 from makelm.store.store import DIVERGED, FAILURE, LOG, SCRATCH, Store, remove
+from makelm.store.time_limits import LIMITS
 from makelm.study.checks import enforce
 from makelm.study.content import ContentCache
 from makelm.study.resources import Resources
@@ -30,24 +31,35 @@ class Executor:
     resources: Resources = field(default_factory=Resources)
     tracking: dict[str, Any] = field(default_factory=dict)
     image_digest: str | None = None
+    rank: int = 0
+    """Rank 0 alone takes locks, decides what is done, and writes manifests."""
+    gather: Callable[[Any], list[Any]] = lambda value: [value]
+    """Waits for every rank, and returns their values in order."""
 
     def __post_init__(self) -> None:
         self._content = ContentCache(self.store.workdir)
 
     def run(self, step: Step) -> None:
         """Do the step, unless it is done. The report is always written anew."""
+        if self.rank:
+            self._follow(step)
+            return
         output = step.output()
         with self._lock(step, shared=False):
             if step.kind.stage == "report":
                 remove(self.store.folder(output))
             if self.store.manifest(output):
+                self.gather(False)
                 return
             self.store.folder(output).mkdir(parents=True, exist_ok=True)
             self.store.clear_outputs(output)
             started, clock = datetime.now(UTC), time.monotonic()
             with self._recording(step):
                 context, inputs = self.prepare(step)
-                result = self._call(step, step.kind.function, context)
+                with LIMITS.capped(self.resources.timeout, context.scratch.parent / "seconds"):
+                    self.gather(True)
+                    result = self._call(step, step.kind.function, context)
+                self.gather(None)
                 outputs = self.store.seal_outputs(output)
                 manifest = Manifest(
                     step.key, step.kind.stage, step.kind.name, step.kind.version, step.name,
@@ -64,7 +76,9 @@ class Executor:
             if self.store.manifest(step.output()) is None:
                 with self._recording(step):
                     context = replace(self.prepare(step)[0], part=part, num_parts=num_parts)
-                    self._call(step, step.kind.part_function, context)
+                    ledger = context.scratch.parent / f"seconds-{part}-of-{num_parts}"
+                    with LIMITS.capped(self.resources.timeout, ledger):
+                        self._call(step, step.kind.part_function, context)
 
     def prepare(self, step: Step) -> tuple[StepContext, dict[str, dict[str, Any]]]:
         """The step's context, and its inputs as the manifest records them."""
@@ -95,6 +109,11 @@ class Executor:
         context.folder.mkdir(exist_ok=True)
         return replace(context, scratch=scratch), inputs
 
+    def _follow(self, step: Step) -> None:
+        if self.gather(None)[0]:
+            self._call(step, step.kind.function, self.prepare(step)[0])
+            self.gather(None)
+
     def _parent(self, source: Stored) -> Manifest:
         manifest = self.store.manifest(source)
         if manifest is None:
@@ -104,7 +123,8 @@ class Executor:
 
     def _call(self, step: Step, function: str, context: StepContext) -> dict[str, Any]:
         if starts_from_diverged(context):
-            return mark_diverged(context, "the model that it starts from diverged")
+            reason = "the model that it starts from diverged"
+            return {} if self.rank else mark_diverged(context, reason)
         for requirement in step.requirements:
             enforce(requirement, context.paths[requirement.role])
         result: dict[str, Any] = load_function(function)(context)

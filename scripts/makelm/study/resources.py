@@ -1,6 +1,8 @@
 """What a profile gives to a job. None of it enters keys."""
 
-from pydantic import NonNegativeInt, PositiveInt, field_validator
+from typing import Literal
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from makelm.study.settings import Settings, parse_megabytes, parse_seconds
 
@@ -28,6 +30,22 @@ class Resources(Settings):
     """Examples in one forward pass on one process. By default its whole share of the batch."""
     jobs: PositiveInt | None = None
     """Parallel jobs for a step that can be split, such as tokenizing a corpus."""
+    engine: Literal["ddp", "zero1", "zero2", "zero3"] = "ddp"
+    """How processes share training. `ddp` gives each a whole copy. DeepSpeed's ZeRO divides the
+    optimizer's state (`zero1`), also the gradients (`zero2`), and also the weights (`zero3`)."""
+    offload: bool = False
+    """Under ZeRO, keep the optimizer's state in host memory; under `zero3` the weights too."""
+    deepspeed_config: str | None = None
+    """Your own DeepSpeed JSON, for its ZeRO and communication settings. It can't change what the
+    study sets. A relative path starts at the profile's folder."""
+    activation_checkpointing: bool = False
+    """Compute each layer again in the backward pass, in place of keeping its activations."""
+    tensor_parallel_size: PositiveInt = 1
+    """Processes that divide each layer's heads and feed-forward width among them."""
+    pipeline_parallel_size: PositiveInt = 1
+    """Processes that each hold a run of the model's layers."""
+    peak_tflops: PositiveFloat | None = None
+    """One process's peak TFLOP/s, for MFU on a device whose peak makelm doesn't know."""
 
     @field_validator("memory")
     @classmethod
@@ -57,3 +75,8 @@ class Resources(Settings):
     @property
     def num_ranks(self) -> int:
         return self.nodes * self.local_ranks
+
+    @property
+    def model_ranks(self) -> int:
+        """The processes that hold one copy of the model between them."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size

@@ -24,35 +24,52 @@ class Checkpoints:
         self._folder, self._interval = folder, interval
         # A user's optimizer may keep any object as its state, and its code runs anyway.
         self._weights_only = not runs_user_code
-        self._next = time.monotonic() + _MIN_WAIT_SECONDS
+        self._saved_at = time.monotonic()
+        self._next = self._saved_at + _MIN_WAIT_SECONDS
+        self.save_seconds: float | None = None
+        """How long the last one took."""
 
     def is_due(self, step: int) -> bool:
         return step % self._interval == 0 if self._interval else time.monotonic() >= self._next
 
-    def save(self, step: int, state: dict[str, Any]) -> None:
-        started = time.monotonic()
+    def is_worthwhile(self) -> bool:
+        """Whether the unsaved work would take much longer to do again than to save."""
+        unsaved = time.monotonic() - self._saved_at
+        return unsaved > max(_MIN_WAIT_SECONDS, 2 * (self.save_seconds or 0))
+
+    def save(self, step: int, state: dict[str, Any], started: float) -> None:
+        """`started` is when the gathering of `state` began, by the monotonic clock."""
         for leftover in self._folder.glob(".checkpoint-*.tmp"):
             leftover.unlink()
         with atomic(self._folder / f"checkpoint-{step:09d}.pt") as path, path.open("wb") as handle:
             torch.save(state, handle)
         for old in self._paths()[:-_KEPT]:
             old.unlink()
-        wait = _WAIT_PER_SAVE * (time.monotonic() - started)
-        self._next = time.monotonic() + min(_MAX_WAIT_SECONDS, max(_MIN_WAIT_SECONDS, wait))
+        self._saved_at = time.monotonic()
+        self.save_seconds = self._saved_at - started
+        wait = _WAIT_PER_SAVE * self.save_seconds
+        self._next = self._saved_at + min(_MAX_WAIT_SECONDS, max(_MIN_WAIT_SECONDS, wait))
 
-    def newest(self) -> dict[str, Any] | None:
+    def newest(self) -> Path | None:
         """The newest checkpoint that is whole."""
         for path in reversed(self._paths()):
             try:
                 with zipfile.ZipFile(path) as archive:
                     if damaged := archive.testzip():
                         raise zipfile.BadZipFile(f"{damaged} fails its checksum")
-                state: dict[str, Any] = torch.load(path, "cpu", weights_only=self._weights_only)
+                self.load(path, mapped=True)
             except (zipfile.BadZipFile, EOFError, pickle.UnpicklingError) as error:
                 log.warning("Warning: %s is damaged (%s), so an earlier one is used.", path, error)
             else:
-                return state
+                return path
         return None
+
+    def load(self, path: Path, *, mapped: bool) -> dict[str, Any]:
+        """`mapped` tensors are read only where used, and keep the file open while they live."""
+        state: dict[str, Any] = torch.load(
+            path, "cpu", weights_only=self._weights_only, mmap=mapped
+        )
+        return state
 
     def _paths(self) -> list[Path]:
         return sorted(self._folder.glob("checkpoint-*.pt"))

@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
+from makelm.errors import UserError
 from makelm.store.context import StepContext
 from makelm.study.training import Precision, Training
 from makelm.training.objective import Batch, Objective, Tensors
@@ -16,6 +16,8 @@ T = TypeVar("T")
 Collate = Callable[[Sequence[int]], Batch]
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# The weight itself and Adam's two moments.
+_BYTES_PER_WEIGHT = 12
 
 
 def resolve_precision(precision: Precision, device: torch.device) -> str:
@@ -29,7 +31,11 @@ def resolve_precision(precision: Precision, device: torch.device) -> str:
 class Engine:
     rank = 0
     num_ranks = 1
-    """The processes that share each batch."""
+    """All the processes of the job."""
+    draws_rank = 0
+    """Processes with the same number get the same dropout draws."""
+    holds_part = False
+    """Whether a process keeps only its own part of a checkpoint."""
 
     def __init__(
         self,
@@ -42,12 +48,23 @@ class Engine:
         self.device = torch.device("cuda" if context.resources.gpus else "cpu")
         self.precision = resolve_precision(precision, self.device)
         context.measurements["precision"] = self.precision
-        self.objective = objective.to(self.device)
+        self.objective = objective
         self._micro_batch_size = context.resources.micro_batch_size
-        if training:
-            self._clip = training.clip_grad_norm
-            self._optimizer = make_optimizer(objective, training, context.paths.get("optimizer"))
-            self._scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
+        self._trained = [weight for weight in objective.parameters() if weight.requires_grad]
+        self.state_bytes = _BYTES_PER_WEIGHT * sum(weight.numel() for weight in self._trained)
+        if not training:
+            objective.to(self.device)
+            return
+        if context.resources.activation_checkpointing:
+            _checkpoint_activations(objective)
+        self._clip = training.clip_grad_norm
+        self._scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
+        self._prepare(context, training)
+
+    def _prepare(self, context: StepContext, training: Training) -> None:
+        """Put the model on its device, and make the optimizer."""
+        self.objective.to(self.device)
+        self._optimizer = make_optimizer(self.objective, training, context.paths.get("optimizer"))
 
     @property
     def is_leader(self) -> bool:
@@ -62,6 +79,10 @@ class Engine:
         """The leader's `value`, for decisions by the clock."""
         return value
 
+    def highest(self, value: int) -> int:
+        """The highest of all processes' values."""
+        return value
+
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(
             self.device.type, _DTYPES[self.precision], enabled=self.precision != "fp32"
@@ -70,25 +91,13 @@ class Engine:
     def update(self, samples: Sequence[int], collate: Collate, learning_rate: float) -> Tensors:
         """One update on a global batch. Returns the objective's sums, `targets` and `tokens`."""
         batches = [collate(part) for part in self._split(samples, self._micro_batch_size)]
-        num_targets = sum(batch.num_targets for batch in batches)
-        sums: Tensors = {
-            "targets": torch.tensor(num_targets),
-            "tokens": torch.tensor(sum(batch.num_tokens for batch in batches)),
-        }
+        sums = count(batches)
+        num_targets = int(sums["targets"])
         for batch in batches:
             outputs = self._forward(batch)
             self._scaler.scale(outputs["loss"] / max(1, num_targets)).backward()  # type: ignore[no-untyped-call]
-            for name, value in outputs.items():
-                if value.ndim == 0:
-                    sums[name] = sums.get(name, 0) + value.detach()
-        for group in self._optimizer.param_groups:
-            group["lr"] = learning_rate
-        if self._clip:
-            self._scaler.unscale_(self._optimizer)
-            torch.nn.utils.clip_grad_norm_(self.objective.parameters(), self._clip, foreach=True)
-        self._scaler.step(self._optimizer)
-        self._scaler.update()
-        self._optimizer.zero_grad()
+            add_sums(sums, outputs)
+        self._step(learning_rate)
         return sums
 
     def collect(
@@ -97,21 +106,25 @@ class Engine:
         """The objective's outputs `names`, a row for each sample, without dropout or gradients."""
         was_training = self.objective.training
         self.objective.eval()
-        rows: dict[str, list[Tensor]] = {name: [] for name in names}
         with torch.no_grad():
-            for part in self._split(samples, self._micro_batch_size or batch_size):
-                outputs = self._forward(collate(part))
-                for name in names:
-                    rows[name].append(outputs[name])
+            parts = self._evaluate(samples, collate, names, batch_size)
         self.objective.train(was_training)
-        return {name: torch.cat(parts).cpu() for name, parts in rows.items()}
+        return {name: torch.cat([part[name] for part in parts]).cpu() for name in names}
 
     def weights(self) -> Tensors:
         """The whole weights of `objective.model`. Every process must call this."""
         return dict(self.objective.model.state_dict())
 
+    def load_weights(self, weights: Tensors) -> None:
+        """Put back weights of `objective.model`, all or some. Every process must call this."""
+        report = self.objective.model.load_state_dict(weights, strict=False)
+        assert not report.unexpected_keys, report
+
     def state(self) -> dict[str, Any]:
-        """All that resuming needs. Frozen weights come from the starting model again."""
+        """All that resuming needs, in one form for every engine. Only the leader's is whole.
+
+        Frozen weights come from the starting model again.
+        """
         named = self.objective.named_parameters(remove_duplicate=False)
         frozen = {name for name, parameter in named if not parameter.requires_grad}
         weights = self.objective.state_dict()
@@ -128,15 +141,63 @@ class Engine:
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
 
+    def _step(self, learning_rate: float) -> None:
+        self._set_rate(learning_rate)
+        if self._clip:
+            self._scaler.unscale_(self._optimizer)
+            torch.nn.utils.clip_grad_norm_(self._trained, self._clip, foreach=True)
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._optimizer.zero_grad()
+
+    def _set_rate(self, learning_rate: float) -> None:
+        for group in self._optimizer.param_groups:
+            group["lr"] = learning_rate
+
+    def _evaluate(
+        self, samples: Sequence[int], collate: Collate, names: Sequence[str], batch_size: int
+    ) -> list[Tensors]:
+        parts = self._split(samples, self._micro_batch_size or batch_size)
+        outputs = (self._forward(collate(part)) for part in parts)
+        return [{name: output[name] for name in names} for output in outputs]
+
     def _forward(self, batch: Batch) -> Tensors:
-        tensors = {
+        with self.autocast():
+            outputs: Tensors = self.objective(self._on_device(batch))
+        return outputs
+
+    def _on_device(self, batch: Batch) -> Tensors:
+        return {
             name: value.to(self.device, non_blocking=True) for name, value in batch.tensors.items()
         }
-        with self.autocast():
-            outputs: Tensors = self.objective(tensors)
-        return outputs
 
     @staticmethod
     def _split(samples: Sequence[int], size: int | None) -> list[Sequence[int]]:
-        size = size or len(samples)
+        size = size or max(1, len(samples))
         return [samples[start : start + size] for start in range(0, len(samples), size)]
+
+
+def count(batches: Sequence[Batch]) -> Tensors:
+    return {
+        "targets": torch.tensor(sum(batch.num_targets for batch in batches)),
+        "tokens": torch.tensor(sum(batch.num_tokens for batch in batches)),
+    }
+
+
+def add_sums(sums: Tensors, outputs: Tensors) -> None:
+    for name, value in outputs.items():
+        if value.ndim == 0:
+            sums[name] = sums.get(name, 0) + value.detach()
+
+
+def _checkpoint_activations(objective: Objective) -> None:
+    models: list[Any] = [
+        module
+        for module in objective.modules()
+        if getattr(type(module), "supports_gradient_checkpointing", False)
+    ]
+    if not models:
+        cure = "Remove 'activation_checkpointing' from the profile's resources."
+        raise UserError(f"{type(objective.model).__name__} can't checkpoint activations. {cure}")
+    for model in models:
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})

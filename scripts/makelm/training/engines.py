@@ -7,6 +7,8 @@ from makelm.store.context import StepContext
 from makelm.study.training import Precision, Training
 from makelm.training.engine import Engine
 from makelm.training.objective import Objective
+from makelm.training.parallel.ddp import Ddp
+from makelm.training.parallel.replicas import Replicas
 
 
 def make_engine(
@@ -17,4 +19,6 @@ def make_engine(
 ) -> Engine:
     if context.resources.gpus and not torch.cuda.is_available():
         raise UserError("the profile asks for a GPU, and torch finds none. Set 'gpus: 0' there.")
-    return Engine(context, objective, precision, training)
+    if not torch.distributed.is_initialized():
+        return Engine(context, objective, precision, training)
+    return (Ddp if training else Replicas)(context, objective, precision, training)

@@ -11,12 +11,14 @@ import numpy as np
 import torch
 
 from makelm.store.context import StepContext
+from makelm.store.time_limits import LIMITS, Paused
 from makelm.study.training import Training
 from makelm.training.checkpoints import Checkpoints
 from makelm.training.engine import Engine
 from makelm.training.objective import Feed, Tensors
 from makelm.training.progress import Progress
 from makelm.training.schedules import make_schedule, warmup_length
+from makelm.training.stopping import Action, Stopping
 
 log = logging.getLogger(__name__)
 
@@ -86,6 +88,7 @@ class Loop:
         usual = self.total_steps // _POINTS_PER_CURVE if self.total_steps else _TIMED_LOG_INTERVAL
         self._log_interval = settings.log_interval or min(_MAX_LOG_INTERVAL, max(1, usual))
         self._sums: Tensors = {}
+        self._stopping = Stopping(self._checkpoints, engine.state_bytes)
         self._resume()
         self._progress = Progress(context, self.state.history, active=engine.is_leader)
 
@@ -111,42 +114,76 @@ class Loop:
         return point
 
     def run(self, hooks: Sequence[Hook] = ()) -> State:
-        """Train to the end of the budget, or raise `Diverged`."""
+        """Train to the end of the budget, or raise `Diverged`, or `Paused` at a time limit."""
+        outcome = "failed"
+        try:
+            with LIMITS.deferring():
+                self._train(hooks)
+            outcome = "finished"
+        except Diverged:
+            outcome = "diverged"
+            raise
+        except Paused:
+            outcome = "paused"
+            raise
+        finally:
+            self._progress.close(outcome)
+        return self.state
+
+    def save_checkpoint(self) -> None:
+        started = time.monotonic()
+        self._settle()
+        saved = {"engine": self.engine.state(), "loop": asdict(self.state)}
+        if self.engine.is_leader:
+            self._checkpoints.save(self.state.step, saved, started)
+            LIMITS.record_time()
+
+    def _train(self, hooks: Sequence[Hook]) -> None:
         state = self.state
         if warmup_length(self.settings.schedule, self._length) > self._length:
             self._note(
                 "Warning: warmup outlasts the run, so the peak learning rate is never reached"
             )
-        for hook in hooks if state.step == 0 else ():
-            hook(self)
+        with self._stopping.timing():
+            for hook in hooks if state.step == 0 else ():
+                hook(self)
         self.engine.objective.train()
         origin = time.monotonic() - state.seconds
         while not self.finished:
-            rate = self._update()
-            state.seconds = time.monotonic() - origin
-            if not self.total_steps:
-                state.seconds = self.engine.agree(state.seconds)
-            if state.step % self._log_interval == 0 or self.finished:
-                self._log(rate)
-            for hook in hooks:
-                hook(self)
-            if not self.finished and self.engine.agree(self._checkpoints.is_due(state.step)):
-                self.save_checkpoint()
+            with self._stopping.timing():
+                rate = self._update()
+                state.seconds = time.monotonic() - origin
+                if not self.total_steps:
+                    state.seconds = self.engine.agree(state.seconds)
+                if state.step % self._log_interval == 0 or self.finished:
+                    self._log(rate)
+                for hook in hooks:
+                    hook(self)
+            self._save_or_stop()
         self._settle()
         self._check_outcome()
         self.context.measurements.update(
             train_seconds=round(state.seconds, 3), tokens_per_second=state.tokens / state.seconds
         )
-        return state
 
-    def save_checkpoint(self) -> None:
-        self._settle()
-        saved = {"engine": self.engine.state(), "loop": asdict(self.state)}
-        if self.engine.is_leader:
-            self._checkpoints.save(self.state.step, saved)
+    def _save_or_stop(self) -> None:
+        engine, step = self.engine, self.state.step
+        action = engine.highest(
+            self._stopping.action(step, finished=self.finished, is_leader=engine.is_leader)
+        )
+        if action >= Action.SAVE:
+            self.save_checkpoint()
+        if action > Action.SAVE:
+            engine.gather(None)  # The first rank to end takes the leader with it.
+            self._note(f"saved a checkpoint at step {step}, since time is up")
+            if action == Action.TIME_OUT:
+                raise LIMITS.timed_out(self.context.resources.timeout)
+            raise Paused
 
     def _resume(self) -> None:
-        if saved := self._checkpoints.newest():
+        engine = self.engine
+        if path := engine.agree(self._checkpoints.newest() if engine.is_leader else None):
+            saved = self._checkpoints.load(path, mapped=engine.holds_part)
             self.engine.load_state(saved["engine"])
             self.state = State(**saved["loop"])
             self._note(f"continuing from the checkpoint at step {self.state.step}")
@@ -154,7 +191,7 @@ class Loop:
     def _update(self) -> float:
         step, rate = self.state.step, self._rate(self.position)
         # Dropout is seeded afresh at each step, so checkpoints need no generator state.
-        seed_draws(self.context.settings["seed"], step + 1, self.engine.rank)
+        seed_draws(self.context.settings["seed"], step + 1, self.engine.draws_rank)
         self.engine.objective.begin_update(self.position, self._length)
         for name, value in self.engine.update(
             self.feed.samples(step), self.feed.collate, rate
