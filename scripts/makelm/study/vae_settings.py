@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from makelm.study.architecture import Architecture
+from makelm.study.bpe_files import AnyTokenizer
 from makelm.study.pretraining import Pretraining
 from makelm.study.schema import Distinct
 from makelm.study.settings import InvalidSetting, Keying, OneOrMore, Settings
-from makelm.study.tokenizers import TokenizerChoice
 from makelm.study.training import Precision
 
 HALVES = ("encoder", "decoder")
@@ -73,9 +73,9 @@ class Vae(Pretraining):
     """Encode each sentence into a Gaussian latent and decode it again, as Optimus does."""
     model: VaeArchitecture
     """A size, or a group of settings."""
-    tokenizer: Annotated[TokenizerChoice | None, Keying.NEVER] = None
+    tokenizer: Annotated[AnyTokenizer | None, Keying.NEVER] = None
     """For the halves without a checkpoint: a hub name, a folder, or `{train: ...}`."""
-    decoder_tokenizer: Annotated[TokenizerChoice | None, Keying.NEVER] = None
+    decoder_tokenizer: Annotated[AnyTokenizer | None, Keying.NEVER] = None
     """Another tokenizer for the decoder, where both halves are built from scratch."""
     sequence_length: Annotated[int, Field(ge=4)] = 128
     """A sentence of more tokens in either tokenizer, its two markers included, is dropped."""
