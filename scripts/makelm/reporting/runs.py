@@ -1,13 +1,15 @@
 """Reads a study's runs from the store, as one row for each run and metric."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
 from makelm.store.manifest import Manifest
 from makelm.store.plan import is_stale
-from makelm.store.store import Store
+from makelm.store.store import HISTORY, Store
 from makelm.study.runs import RESULT_COLUMNS, Run
 from makelm.study.steps import Stored
 
@@ -19,8 +21,26 @@ class Outcome:
     status: str
     """`ok`, `diverged`, `stale` or `missing`."""
     selected: bool
+    selection: Manifest | None = None
+    """None where there is no grid, or no cell has been chosen yet."""
 
     @property
+    def awaits_selection(self) -> bool:
+        return self.run.selection is not None and self.selection is None
+
+    def as_candidate(self) -> "Outcome":
+        """The run as if it were in no grid, to show its scores whether or not it won."""
+        return Outcome(replace(self.run, selection=None), self.manifest, self.status, True)
+
+    def score(self, split: str, metric: str) -> dict[str, Any] | None:
+        """The score of the whole run, as opposed to one of its tasks or categories."""
+        for score in self.scores:
+            wanted = (score["split"], score["metric"]) == (split, metric)
+            if wanted and score["task"] in (self.run.task, "all") and score["value"] is not None:
+                return score
+        return None
+
+    @cached_property
     def scores(self) -> list[dict[str, Any]]:
         """With the task filled in. A run without scores has an empty one for each column."""
         stored = self.manifest.result["scores"] if self.manifest and self.status == "ok" else []
@@ -50,9 +70,24 @@ class Results:
             if self.is_stale(manifest)
             else manifest.status
         )
-        selection = self.manifest(run.selection) if run.selection else None
+        selection = self.current(run.selection) if run.selection else None
         chosen = selection.result["chosen"].values() if selection else ()
-        return Outcome(run, manifest, status, run.selection is None or run.step.key in chosen)
+        selected = run.selection is None or run.step.key in chosen
+        return Outcome(run, manifest, status, selected, selection)
+
+    def current(self, step: Stored) -> Manifest | None:
+        """The manifest of a step that is done and not stale."""
+        manifest = self.manifest(step)
+        return None if manifest is None or self.is_stale(manifest) else manifest
+
+    def history(self, step: Stored) -> list[dict[str, Any]]:
+        """The points of a step's curves, also while it runs."""
+        try:
+            lines = (self.store.folder(step) / HISTORY).read_bytes().split(b"\n")
+        except FileNotFoundError:
+            return []
+        # The last piece is empty, or a line that is being written.
+        return [json.loads(line) for line in lines[:-1]]
 
     def is_stale(self, manifest: Manifest) -> bool:
         """Whether anything upstream was rebuilt with other output since this step was made."""

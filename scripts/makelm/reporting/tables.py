@@ -1,110 +1,114 @@
 """One entry's table: a row for each model and arm, a column for each task and metric."""
 
-from collections import Counter, defaultdict
-from dataclasses import dataclass
-from statistics import fmean
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from string import ascii_lowercase
 
-import pandas as pd
-
-from makelm.evaluation.glue.metrics import glue_average
+from makelm.reporting.cells import Cell, Column, Part
 from makelm.reporting.runs import Outcome
 from makelm.study.glue_tasks import TASKS
-from makelm.study.runs import Table, describe
+from makelm.study.runs import Labels, Run, Table, describe
 
-Row = tuple[tuple[str, object], ...]
-Column = tuple[str, str, str]
-
-_METRICS = {
-    "matthews_correlation": "MCC",
-    "spearmanr": "Spearman",
-    "pearson": "Pearson",
-    "f1": "F1",
-    "accuracy": "acc",
-}
+AVERAGE = "average"
 
 
-@dataclass(frozen=True)
-class Built:
-    frame: pd.DataFrame
-    notes: list[str]
+@dataclass(eq=False)
+class Row:
+    entry: str
+    labels: Labels
+    """`model`, then the arm."""
+    outcomes: list[Outcome] = field(default_factory=list)
+    """Every run, the grid's losers too."""
+    cells: dict[Column, Cell] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        arm = {axis: level for axis, level in self.labels.items() if axis != "model"}
+        return str(self.labels["model"]) + (f" ({describe(arm)})" if arm else "")
 
 
-def build_table(table: Table, outcomes: list[Outcome]) -> Built:
-    cells: dict[Row, dict[Column, list[tuple[str, float | None]]]] = defaultdict(
-        lambda: defaultdict(list)
-    )
+@dataclass(eq=False)
+class EntryTable:
+    table: Table
+    rows: list[Row]
+
+    @cached_property
+    def axes(self) -> list[str]:
+        return list(dict.fromkeys(axis for row in self.rows for axis in row.labels))
+
+    @cached_property
+    def varied_axes(self) -> list[str]:
+        return [
+            axis for axis in self.axes if len({repr(row.labels.get(axis)) for row in self.rows}) > 1
+        ]
+
+    @cached_property
+    def columns(self) -> list[Column]:
+        columns = dict.fromkeys(column for row in self.rows for column in row.cells)
+        return sorted(columns, key=lambda column: column.metric == AVERAGE)
+
+    @property
+    def cells(self) -> list[Cell]:
+        return [cell for row in self.rows for cell in row.cells.values()]
+
+    def task_of(self, run: Run) -> str:
+        """Nothing where it says nothing: the corpus is in the row, and `all` is a total."""
+        return "" if self.table.section == "pretrain" or run.task == "all" else run.task
+
+    def column_of(self, run: Run, split: str, metric: str) -> Column:
+        return Column(self.task_of(run), split, metric)
+
+    def short_name(self, row: Row) -> str:
+        """What tells the row from the table's others."""
+        labels = {axis: row.labels[axis] for axis in self.varied_axes if axis in row.labels}
+        return describe(labels).removeprefix("model=") or str(row.labels["model"])
+
+
+def build_table(table: Table, outcomes: Sequence[Outcome]) -> EntryTable:
+    rows: dict[str, Row] = {}
     for outcome in outcomes:
-        run = outcome.run
-        for score in outcome.scores if outcome.selected else ():
-            if (score["split"], score["metric"]) in run.columns and score["task"] == run.task:
-                row = (("model", run.model), *run.arm.items())
-                task = "" if table.section == "pretrain" else run.task
-                cells[row][task, score["split"], score["metric"]].append(
-                    (outcome.status, score["value"])
-                )
-    digits = 4 if table.section == "pretrain" else 2
-    rows = []
-    for row, columns in cells.items():
-        shown = {_heading(column): _cell(values, digits) for column, values in columns.items()}
-        if table.family == "glue" and len({task for task, _, _ in columns} & TASKS.keys()) > 1:
-            shown["average"] = _average(columns)
-        rows.append(dict(row) | shown)
-    labels = list(dict.fromkeys(name for row in cells for name, _ in row))
-    frame = pd.DataFrame(rows, dtype=object).fillna("")
-    return Built(
-        frame[[*labels, *(name for name in frame if name not in labels)]],
-        [*_notes(outcomes), *table.notes],
-    )
+        labels = {"model": outcome.run.model, **outcome.run.arm}
+        rows.setdefault(repr(labels), Row(table.entry, labels)).outcomes.append(outcome)
+    built = EntryTable(table, list(rows.values()))
+    for row in built.rows:
+        shown = defaultdict(list)
+        for outcome in row.outcomes:
+            if outcome.selected or outcome.awaits_selection:
+                for split, metric in outcome.run.columns:
+                    shown[built.column_of(outcome.run, split, metric)].append(outcome)
+        row.cells = {column: Cell(column, [Part(column, runs)]) for column, runs in shown.items()}
+        if table.family == "glue" and (average := _glue_average(row)):
+            row.cells[average.column] = average
+    _mark_example_sets(built)
+    return built
 
 
-def _heading(column: Column) -> str:
-    task, split, metric = column
-    title = TASKS[task].title if task in TASKS else task
-    part = split.removeprefix("validation").removeprefix("_")
-    return " ".join(word for word in (title, part, _METRICS.get(metric, metric)) if word)
-
-
-def _cell(values: list[tuple[str, float | None]], digits: int) -> str:
-    good = [value for _, value in values if value is not None]
-    lost = ", ".join(
-        f"{count} {status}" for status, count in Counter(s for s, v in values if v is None).items()
-    )
-    return f"{fmean(good):.{digits}f}" + (f" ({lost})" if lost else "") if good else lost
-
-
-def _average(columns: dict[Column, list[tuple[str, float | None]]]) -> str:
-    scores: dict[str, dict[tuple[str, str], float]] = defaultdict(dict)
-    for (task, split, metric), values in columns.items():
-        good = [value for _, value in values if value is not None]
-        if task in TASKS:
-            if len(good) < len(values):
-                return "incomplete"
-            scores[task][split, metric] = fmean(good)
-    return f"{glue_average(scores):.2f}"
-
-
-def _notes(outcomes: list[Outcome]) -> list[str]:
-    notes = ["Each cell is the mean over seeds, on the dev or held-out set."]
-    swept = [outcome for outcome in outcomes if outcome.run.selection and outcome.manifest]
-    for outcome in swept[:1]:
-        assert outcome.manifest
-        on_holdout = outcome.manifest.settings.get("select_on") == "holdout"
-        where = (
-            "a part held out of train"
-            if on_holdout
-            else "the dev set, by convention, which flatters these scores"
-        )
-        notes.append(f"Hyperparameters were selected on {where}.")
-    partial = {
-        o.run.task: None for o in outcomes for score in o.scores if score.get("official") is False
-    }
-    if partial:
-        notes.append(
-            f"Not the official set; compares with nothing published: {', '.join(partial)}."
-        )
-    notes += [
-        f"{o.status.capitalize()}: {o.run.model} on {o.run.task} ({describe(o.run.grid | o.run.seeds)})."
-        for o in outcomes
-        if o.status != "ok"
+def _glue_average(row: Row) -> Cell | None:
+    """The leaderboard's rule: the mean within each task, then over tasks."""
+    by_task = defaultdict(list)
+    for column, cell in row.cells.items():
+        if column.task in TASKS:
+            by_task[column.task].append(cell)
+    if len(by_task) < 2:
+        return None
+    parts = [
+        Part(cell.column, cell.outcomes, 1 / len(cells) / len(by_task))
+        for cells in by_task.values()
+        for cell in cells
     ]
-    return notes
+    title = "GLUE" if len(by_task) == len(TASKS) else f"partial ({len(by_task)} of {len(TASKS)})"
+    return Cell(Column(title, "", AVERAGE), parts)
+
+
+def _mark_example_sets(built: EntryTable) -> None:
+    for column in built.columns:
+        cells = [row.cells[column] for row in built.rows if column in row.cells]
+        sets = dict.fromkeys(cell.fingerprint for cell in cells if cell.values)
+        marks = {
+            fingerprint: ascii_lowercase[index % 26] + str(index // 26 or "")
+            for index, fingerprint in enumerate(sets)
+        }
+        for cell in cells if len(marks) > 1 else ():
+            cell.mark = marks.get(cell.fingerprint, "")
