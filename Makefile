@@ -14,10 +14,13 @@ STUDY = $(call quote,$(CONFIG)) --workdir $(call quote,$(WORKDIR))
 WHERE = --profile $(call quote,$(PROFILE))
 
 .DEFAULT_GOAL := all
-.PHONY: all plan dag install containers test test-cluster test-slow lint format bench help
+.PHONY: all plan status dag install containers test test-cluster test-slow lint format reference bench help
 
 all: $(RUNTIME) ## Run the study; ARGS= goes to Snakemake
 	@$(BIN)/makelm run $(STUDY) $(WHERE) -- $(ARGS)
+
+status: $(RUNTIME) ## Show what is done, running, queued and failed
+	@$(BIN)/makelm status $(STUDY)
 
 plan: $(RUNTIME) ## Check the study, and say what would run and why
 	@$(BIN)/makelm plan $(STUDY) $(WHERE)
@@ -31,7 +34,7 @@ containers: $(RUNTIME) ## Build the image and its SIF; ARGS= goes to `makelm con
 	@$(BIN)/makelm containers $(ARGS)
 
 test: $(DEV) ## Run the quick tests
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 2 --dist loadfile
 
 test-cluster: $(DEV) ## Run studies on a real Slurm, podman and Apptainer (root, Debian)
 	tests/cluster/install.sh
@@ -51,6 +54,9 @@ format: $(DEV) ## Reformat the code
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	PATH="$(BIN):$$PATH" $(BIN)/snakefmt Snakefile rules
+
+reference: $(RUNTIME) ## Rewrite docs/reference.md from the settings classes
+	$(BIN)/makelm schema --markdown > docs/reference.md
 
 bench: $(DEV) ## Time makelm beside its peers; DATA= names a folder of text, ONLY= one benchmark
 	@$(BIN)/python -m benchmarks $(if $(DATA),--data $(call quote,$(DATA))) $(if $(ONLY),--only $(ONLY))

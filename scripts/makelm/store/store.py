@@ -84,7 +84,7 @@ class Store:
         for name, listed in manifest.outputs.items():
             try:
                 size = (folder / name).stat().st_size
-            except OSError:
+            except (FileNotFoundError, NotADirectoryError):
                 return f"{name} is missing"
             if size != listed["bytes"] or (
                 thorough and checksum(folder / name) != listed["checksum"]

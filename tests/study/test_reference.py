@@ -1,0 +1,35 @@
+"""The schema and the docs stay true to the settings classes."""
+
+import re
+
+import jsonschema
+import pytest
+from support.studies import ROOT
+
+from makelm.launch.profile import ProfileSettings
+from makelm.study.document import read_document
+from makelm.study.reference import reference_page, study_schema
+
+SCHEMA = jsonschema.Draft202012Validator(study_schema())
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_the_reference_page_is_current():
+    page = (ROOT / "docs" / "reference.md").read_text()
+    assert page == reference_page(ProfileSettings), "run `make reference`"
+
+
+@pytest.mark.parametrize(
+    "path", [ROOT / "config.yaml", *sorted(ROOT.glob("recipes/*.yaml"))], ids=lambda path: path.name
+)
+def test_the_schema_takes_shipped_studies_and_no_unknown_key(path):
+    study = read_document(path).data
+    SCHEMA.validate(study)
+    next(iter(study.get("pretrain", study.get("finetune")).values()))["no_such_key"] = 1
+    assert not SCHEMA.is_valid(study)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_links_in_the_docs_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
