@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from makelm.errors import UserError
 from makelm.files import locked, write_text
 from makelm.store.manifest import Manifest
 from makelm.store.store import Store
@@ -11,14 +12,23 @@ from makelm.study.steps import Stored
 DAMAGED = "damaged.txt"
 
 
-def find_damage(store: Store, step: Stored, manifest: Manifest) -> str | None:
-    """Reads every file. A selection's links count too, though they have no checksum."""
-    if manifest.kind == "select":
-        for name, key in manifest.result.get("chosen", {}).items():
-            link = store.folder(step) / name
-            if not link.is_symlink() or link.readlink().name != key:
-                return f"its link {name} is lost"
-    return store.damage(step, manifest, thorough=True)
+def find_damage(store: Store, step: Stored, manifest: Manifest, *, thorough: bool) -> str | None:
+    """By size, or with `thorough` by checksum. A selection's links count too."""
+    try:
+        if manifest.kind == "select":
+            for name, key in manifest.result.get("chosen", {}).items():
+                link = store.folder(step) / name
+                if not link.is_symlink() or link.readlink().name != key:
+                    return f"its link {name} is lost"
+        return store.damage(step, manifest, thorough=thorough)
+    except OSError as error:
+        raise unreadable(error, store, step) from None
+
+
+def unreadable(error: OSError, store: Store, step: Stored) -> UserError:
+    """A missing permission or mount says nothing about the files themselves."""
+    place = error.filename or store.folder(step)
+    return UserError(f"{place} can't be read: {error.strerror}. Mend that, and try again.")
 
 
 def put_aside(store: Store, step: Stored, damage: str) -> None:

@@ -1,10 +1,12 @@
 """Compares a study's graph with the store: what is done, and what would run and why."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from makelm.errors import UserError
+from makelm.store.damage import find_damage, recorded_damage, set_aside
 from makelm.store.manifest import Manifest, code_version
+from makelm.store.pinned_revisions import check_revisions
 from makelm.store.published import is_published
 from makelm.store.reasons import Explainer
 from makelm.store.store import SCRATCH, Store
@@ -43,6 +45,8 @@ class Plan:
             return "the results folder doesn't show this study as it is now"
         if step.key in self.outdated:
             return self.outdated[step.key]
+        if damage := recorded_damage(self.store, step.output()):
+            return f"damaged: {damage}"
         if (self.store.folder(step.output()) / SCRATCH).exists():
             return "unfinished; continues from what it saved"
         return explainer.why_new(step)
@@ -51,6 +55,7 @@ class Plan:
 def make_plan(graph: Graph, store: Store, redo: Collection[str] = ()) -> Plan:
     found = ((key, store.manifest(step.output())) for key, step in graph.steps.items())
     plan = Plan(graph, store, {key: manifest for key, manifest in found if manifest})
+    check_revisions(graph, plan.manifests)
     _find_outdated(plan, redo)
     _find_needed(plan)
     _check_requirements(plan)
@@ -91,6 +96,10 @@ def _find_outdated(plan: Plan, redo: Collection[str]) -> None:
 def _find_needed(plan: Plan) -> None:
     graph, store = plan.graph, plan.store
     report = graph.report
+    # What `verify` set aside is rebuilt even if no result needs it. A launch runs only what the
+    # report waits for, so these join its inputs; its key stays.
+    mending = {key: graph.steps[key].output() for key in set_aside(graph, store, plan.manifests)}
+    report = replace(report, inputs=mending | report.inputs)
     needed = {source.key: report for source in report.parents}
     files_needed = {source.key for source in graph.outline.models.values()}
     todo = []
@@ -98,7 +107,8 @@ def _find_needed(plan: Plan) -> None:
         if key not in needed:
             continue
         manifest = plan.manifests.get(key)
-        if manifest and key in files_needed and (damage := store.damage(step.output(), manifest)):
+        checked = manifest if key in files_needed else None
+        if checked and (damage := find_damage(store, step.output(), checked, thorough=False)):
             plan.outdated.setdefault(key, f"damaged: {damage}")
         if manifest and key not in plan.outdated:
             if step.kind == SELECT and key in files_needed:

@@ -2,8 +2,11 @@
 
 import heapq
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
+from makelm.errors import UserError
 from makelm.store.manifest import Manifest
 from makelm.store.store import Store
 from makelm.study.builder import Graph
@@ -61,10 +64,8 @@ class Explainer:
 
     def _read_store(self) -> dict[str, list[tuple[Manifest, Facts]]]:
         by_kind: dict[str, list[tuple[Manifest, Facts]]] = defaultdict(list)
-        for stored in self._store.stored():
-            if stored.stage == "report":
-                continue
-            if manifest := self._current.get(stored.key) or self._store.manifest(stored):
+        for manifest in finished_steps(self._store, self._current):
+            if manifest.stage != "report":
                 facts = _flatten(manifest.keyed_settings) | {
                     f"input {role}": source.get("key", source["digest"])
                     for role, source in manifest.inputs.items()
@@ -77,6 +78,14 @@ class Explainer:
             kind: heapq.nlargest(_MAX_CANDIDATES, pairs, key=lambda pair: pair[0].started)
             for kind, pairs in by_kind.items()
         }
+
+
+def finished_steps(store: Store, known: dict[str, Manifest]) -> Iterator[Manifest]:
+    """Of every study. Another one's damaged manifest must not keep this one from being planned."""
+    for stored in store.stored():
+        with suppress(UserError, OSError):
+            if manifest := known.get(stored.key) or store.manifest(stored):
+                yield manifest
 
 
 def _flatten(settings: dict[str, Any], prefix: str = "") -> Facts:

@@ -14,6 +14,8 @@ from makelm.launch.launch import Launch, workdir_lock_path
 from makelm.store.store import Store
 from makelm.study.steps import Stored
 
+_LAUNCH_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
+
 
 @dataclass(frozen=True)
 class StudyRecord:
@@ -49,7 +51,8 @@ def study_records(store: Store) -> list[StudyRecord]:
 
 def launches(store: Store) -> list[Launch]:
     """Oldest first. Names can't tell, since they follow the launcher's time zone."""
-    plans = (store.workdir / "launches").glob("*/plan.json")
+    found = (store.workdir / "launches").glob("*/plan.json")
+    plans = (path for path in found if _LAUNCH_ID.fullmatch(path.parent.name))
     return [Launch.at(path.parent) for path in sorted(plans, key=lambda p: p.stat().st_mtime)]
 
 

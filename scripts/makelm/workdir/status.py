@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from makelm.files import read_json
+from makelm.store.damage import recorded_damage
 from makelm.store.store import DIVERGED, FAILURE, LOG, MANIFEST, PROGRESS, Store
 from makelm.study.builder import build_graph
 from makelm.study.steps import Stored
@@ -20,7 +21,7 @@ class StepStatus:
     key: str
     state: str
     detail: str = ""
-    """Why it failed or diverged."""
+    """Why it failed, diverged or was set aside."""
     log: str | None = None
     progress: dict[str, Any] = field(default_factory=dict)
     """While it trains: `step`, `total_steps`, `loss`, `seconds_left` and more."""
@@ -48,7 +49,7 @@ def read_status(store: Store, config: Path | None) -> Status:
     found = [reader.status(step, name) for step, name in steps.items()]
     if all(step.state == "done" for step in found if step.stage == "report"):
         # What is missing from a finished study is not needed, or another study's business.
-        found = [step for step in found if step.state != "not started"]
+        found = [step for step in found if step.state != "not started" or step.detail]
     return Status(str(config), holder, found)
 
 
@@ -74,7 +75,7 @@ class _Reader:
     def status(self, step: Stored, name: str) -> StepStatus:
         folder = self._store.folder(step)
         status = StepStatus(step.stage, name, step.key, "done")
-        if (folder / MANIFEST).exists():
+        if self._is_done(step):
             reason = _read(folder / DIVERGED)
             status.detail = reason and f"diverged: {reason}"
             return status
@@ -83,17 +84,27 @@ class _Reader:
         is_queued = self._is_active and step.key in self._logs
         if is_running(self._store, step):
             status.state, status.progress = "running", _progress(folder)
-        elif (folder / MANIFEST).exists():
+        elif self._is_done(step):
             status.log = None  # It ended just now.
         elif failure := self._failure(step, is_queued):
             status.state, status.detail = "failed", failure
         elif is_queued:
             status.state = "queued"
-        elif (folder / LOG).exists():
+        elif damage := recorded_damage(self._store, step):
+            status.state, status.detail = "not started", f"damaged: {damage}"
+        elif (folder / LOG).exists() and step.stage != "report":
             status.state, status.progress = "stopped", _progress(folder)
         else:
             status.state = "not started"
         return status
+
+    def _is_done(self, step: Stored) -> bool:
+        try:
+            written = (self._store.folder(step) / MANIFEST).stat().st_mtime
+        except FileNotFoundError:
+            return False
+        # A report stays in place until its launch writes it anew.
+        return step.stage != "report" or step.key not in self._logs or written >= self._launched
 
     def _failure(self, step: Stored, is_queued: bool) -> str | None:
         if step.key in self._failures:

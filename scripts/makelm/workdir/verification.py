@@ -1,11 +1,11 @@
 """Checks every finished step in a workdir against its manifest's checksums."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from makelm.errors import UserError
 from makelm.files import read_json
-from makelm.store.damage import find_damage
+from makelm.store.damage import find_damage, put_aside, unreadable
 from makelm.store.manifest import FORMAT_VERSION
 from makelm.store.store import MANIFEST, Store
 from makelm.study.steps import Stored
@@ -21,19 +21,22 @@ class Finding:
 
 def check_steps(store: Store) -> Iterator[Finding]:
     for step in store.stored():
-        try:
-            finding = _check(store, step)
-        except OSError as error:
-            # A missing permission or mount says nothing about the files themselves.
-            place = error.filename or store.folder(step)
-            raise UserError(f"{place} can't be read: {error.strerror}. Mend that.") from None
-        if finding:
+        if finding := _check(store, step):
             yield finding
+
+
+def set_damaged_aside(store: Store, steps: Iterable[Stored]) -> None:
+    """The caller holds the workdir's lock. A run may have rebuilt a step before it was taken."""
+    for step in steps:
+        if (finding := _check(store, step)) and finding.damage:
+            put_aside(store, step, finding.damage)
 
 
 def _check(store: Store, step: Stored) -> Finding | None:
     try:
         manifest = store.manifest(step)
+    except OSError as error:
+        raise unreadable(error, store, step) from None
     except UserError:
         if _is_newer(store, step):
             raise
@@ -41,7 +44,8 @@ def _check(store: Store, step: Stored) -> Finding | None:
     if manifest is None:
         return None
     size_bytes = sum(output["bytes"] for output in manifest.outputs.values())
-    return Finding(step, manifest.name, size_bytes, find_damage(store, step, manifest))
+    damage = find_damage(store, step, manifest, thorough=True)
+    return Finding(step, manifest.name, size_bytes, damage)
 
 
 def _is_newer(store: Store, step: Stored) -> bool:

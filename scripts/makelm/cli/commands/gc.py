@@ -41,14 +41,16 @@ def collect(arguments: argparse.Namespace) -> None:
         for record in garbage.kept:
             log.info("Keeping what %s uses.", record.config)
         for doubt in garbage.doubts:
-            log.warning("Warning: keeping every stored step, since %s", doubt)
+            log.warning("Warning: keeping everything, since %s", doubt)
         for item in garbage.unused:
             path = item.path.relative_to(store.workdir)
             print(f"{format_bytes(item.size_bytes):>9}  {path}  {item.description}", flush=True)
         if arguments.delete:
             remove_garbage(store, garbage)
     size = format_bytes(sum(item.size_bytes for item in garbage.unused))
-    if arguments.delete:
+    if garbage.doubts:
+        log.info("Nothing was changed.")
+    elif arguments.delete:
         log.info("Freed %s.", size)
     elif garbage.unused or garbage.forgotten:
         log.info("Nothing was changed. Add --delete to free %s.", size)

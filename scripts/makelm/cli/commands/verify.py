@@ -29,9 +29,8 @@ def register(commands: "Commands") -> None:
 
 def verify(arguments: argparse.Namespace) -> int:
     from makelm.launch.launch import workdir_lock
-    from makelm.store.damage import put_aside
     from makelm.workdir.activity import open_store
-    from makelm.workdir.verification import check_steps
+    from makelm.workdir.verification import check_steps, set_damaged_aside
 
     store = open_store(arguments.workdir)
     findings, reported = [], time.monotonic()
@@ -43,12 +42,11 @@ def verify(arguments: argparse.Namespace) -> int:
         if time.monotonic() - reported > _SECONDS_BETWEEN_LINES:
             reported = time.monotonic()
             log.info("%d steps checked so far", len(findings))
-    damaged = {finding.step: finding.damage for finding in findings if finding.damage}
+    damaged = [finding.step for finding in findings if finding.damage]
     size = format_bytes(sum(finding.size_bytes for finding in findings))
     log.info("Checked %d steps (%s): %s damaged.", len(findings), size, len(damaged) or "none")
     if damaged and not arguments.dry_run:
         with workdir_lock(store.workdir):
-            for step, damage in damaged.items():
-                put_aside(store, step, damage)
+            set_damaged_aside(store, damaged)
         log.info("Moved to %s. Run the study to rebuild them.", store.workdir / "retired")
     return int(bool(damaged))

@@ -1,0 +1,68 @@
+"""Studies with a known truth, put through the report's own bootstrap and interval.
+
+`python tests/support/simulated_studies.py` prints the table in docs/results.md.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from makelm.reporting.intervals import Sample, difference
+from makelm.reporting.resampling import resample
+
+STUDIES, TUNING_SEEDS, EXAMPLES = 2000, 2, 100
+
+
+@dataclass(frozen=True)
+class World:
+    """Standard deviations of one arm's score, in points, by their source."""
+
+    pretraining: float = 0.2
+    tuning: float = 0.2
+    examples: float = 0.2
+
+
+WORLDS = {
+    "pretraining": World(pretraining=1.0),
+    "fine-tuning": World(tuning=1.0),
+    "examples": World(examples=1.0),
+}
+
+
+def draw_arm(random, world, seeds, mean):
+    """Which examples suit an arm is the same for all its seeds: more seeds can't average it out."""
+    suits = random.normal(0, world.examples * EXAMPLES**0.5, EXAMPLES)
+    pretraining = random.normal(0, world.pretraining, (seeds, 1, 1))
+    tuning = random.normal(0, world.tuning, (seeds, TUNING_SEEDS, 1))
+    luck = random.normal(0, 0.1 * EXAMPLES**0.5, (seeds, TUNING_SEEDS, EXAMPLES))
+    return (mean + suits + pretraining + tuning + luck).mean(1)
+
+
+def as_sample(scores):
+    values = dict(enumerate(scores.mean(1)))
+    resampled = {
+        seed: resample({"m": row}, {"metric": "m", "value": values[seed], "fingerprint": ""}).values
+        for seed, row in enumerate(scores)
+    }
+    return Sample(values, resampled, EXAMPLES)
+
+
+def simulate(world, seeds, gap):
+    """The shares of studies whose interval holds the true gap, and whose p is under 0.05."""
+    random = np.random.default_rng([seeds, round(100 * gap), list(WORLDS.values()).index(world)])
+    covered = called = 0
+    for _ in range(STUDIES):
+        # Both arms find the same examples hard, and share some of each seed's luck.
+        shared = random.normal(0, 20, EXAMPLES) + random.normal(0, 1, (seeds, 1))
+        arm, baseline = (draw_arm(random, world, seeds, 70 + shift) + shared for shift in (gap, 0))
+        estimate = difference(as_sample(arm), as_sample(baseline), paired=True)
+        covered += abs(estimate.value - gap) <= estimate.margin()
+        called += estimate.p_value() < 0.05
+    return covered / STUDIES, called / STUDIES
+
+
+if __name__ == "__main__":
+    for name, world in WORLDS.items():
+        for seeds in (3, 5):
+            (_, false), (covered, found) = simulate(world, seeds, 0), simulate(world, seeds, 3)
+            print(f"| {name} | {seeds} | {covered:.1%} | {false:.1%} | {found:.1%} |")
