@@ -1,5 +1,7 @@
 """Tiny causal-LM entries for `support.studies.Project`."""
 
+from makelm.data.tokenizer_files import TokenizerFiles
+
 
 def tiny_gpt(model=None, **changes):
     """`model` adds to the tiny shape, as in `{"type": "llama"}`."""
@@ -19,3 +21,9 @@ def tiny_gpt(model=None, **changes):
 
 def tiny_lm(**changes):
     return {"benchmark": "lm", "dataset": "text", "models": ["gpt"], "max_examples": 8, **changes}
+
+
+def tokenizer_of_size(size):
+    """Enough of a tokenizer to build a model for. As in GPT-2, the last id is the only marker."""
+    last = size - 1
+    return TokenizerFiles(None, size, None, None, None, None, last, last, last, frozenset([last]))

@@ -71,6 +71,8 @@ def _layer(shape: Shape, length: int, asking: float = 1.0) -> float:
 
 def peak_tflops(device_name: str, precision: str) -> float | None:
     """None for a device, or a precision on it, whose peak isn't known."""
+    if "MIG" in device_name:  # A slice of a GPU bears the whole one's name.
+        return None
     for pattern, (single, half) in _PEAK_TFLOPS.items():
         if re.search(rf"\b{pattern}\b", device_name):
             return single if precision == "fp32" else half

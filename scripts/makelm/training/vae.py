@@ -16,6 +16,7 @@ from makelm.models.head_loss import HeadLoss
 from makelm.models.vae import SentenceVae
 from makelm.models.vae_folders import load_vae, new_vae, save_vae
 from makelm.store.context import StepContext
+from makelm.study.entries.clm import TRAINED_LENGTH
 from makelm.study.vae_settings import HALVES, Vae
 from makelm.training.kl import beta_at, beyond_free_bits, kl_by_dimension
 from makelm.training.loop import seed_draws, total_steps
@@ -100,6 +101,7 @@ def pretrain(context: StepContext) -> dict[str, Any]:
         model = load_vae(context.paths["model"], settings.model)
     else:
         model = new_vae(settings.model, tokenizers, context.paths, settings.positions)
+    setattr(model.decoder.config, TRAINED_LENGTH, settings.sequence_length)
     train, unseen = _sentences(context, "train"), _sentences(context, "validation")
     shape = (model.latent_size,)
     batches = SentenceBatches(train, tokenizers, shape, (TRAINING_DRAWS, seed))

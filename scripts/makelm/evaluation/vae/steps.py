@@ -16,6 +16,7 @@ from makelm.files import write_json
 from makelm.models.vae_folders import load_tokenizers, load_vae
 from makelm.store.context import StepContext
 from makelm.store.execute import mark_diverged
+from makelm.study.entries.clm import TRAINED_LENGTH
 from makelm.study.steps import digest_of
 from makelm.study.vae_settings import VaeScoring
 from makelm.training.engines import make_engine
@@ -85,7 +86,8 @@ def score(context: StepContext) -> dict[str, Any]:
         context.folder, split, {"index": range(len(texts)), "targets": predicted, **columns}
     )
     write_json(context.folder / "interpolations.json", interpolations)
-    warnings = _warnings(values)
+    trained = getattr(vae.decoder.config, TRAINED_LENGTH, None)
+    warnings = [*_collapse_warnings(values), *_length_warnings(rows, trained)]
     for warning in warnings:
         log.warning("Warning: %s: %s", context.name, warning)
     by_token = {name: values.pop(name) for name in ("perplexity", "perplexity_with_bos")}
@@ -116,13 +118,25 @@ def _metrics(outputs: Tensors, num_predicted: int, num_bytes: int) -> dict[str, 
     }
 
 
-def _warnings(values: dict[str, float]) -> list[str]:
+def _collapse_warnings(values: dict[str, float]) -> list[str]:
     if not values["collapsed"]:
         return []
     return [
         f"The posterior has collapsed ({values['active_units']} active units, "
         f"{values['mutual_information']:z.2f} nats of mutual information): the latent says next to "
         "nothing about its sentence. Train longer, raise kl.free_bits or lower kl.beta."
+    ]
+
+
+def _length_warnings(rows: Sequence[Sequence[Sequence[int]]], trained: int | None) -> list[str]:
+    """Training drops long sentences. Scoring keeps them, so that all models get the same ones."""
+    lengths = [max(map(len, pair)) + 2 for pair in zip(*rows, strict=True)]
+    if not trained or max(lengths) <= trained:
+        return []
+    return [
+        f"{sum(length > trained for length in lengths):,} of {len(lengths):,} sentences are longer "
+        f"than any that the model was trained on ({trained} tokens), and will score badly. Raise "
+        "its sequence_length, or set max_words for the dataset."
     ]
 
 
