@@ -40,6 +40,9 @@ class Resources(Settings):
     study sets. A relative path starts at the profile's folder."""
     activation_checkpointing: bool = False
     """Compute each layer again in the backward pass, in place of keeping its activations."""
+    compile: bool = False
+    """Train through `torch.compile`. It is meant for GPUs, needs a C compiler where the job runs,
+    and pays only in long runs."""
     tensor_parallel_size: PositiveInt = 1
     """Processes that divide each layer's heads and feed-forward width among them."""
     pipeline_parallel_size: PositiveInt = 1
