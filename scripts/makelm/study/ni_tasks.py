@@ -1,0 +1,85 @@
+"""Finds the task files of Super-NaturalInstructions that a study or a command uses."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from makelm.errors import UserError, suggest
+
+LIST_FILES = {"train": "train_tasks.txt", "validation": "dev_tasks.txt", "test": "test_tasks.txt"}
+Lists = Mapping[str, Sequence[str]]
+"""By split, its tasks."""
+
+
+def task_name(written: str) -> str:
+    name = written.strip().removesuffix(".json")
+    if not re.fullmatch(r"\w[^/\\\x00-\x1f]{0,200}", name):
+        raise ValueError(f"{written[:60]!r} is no task's name, such as task102_commongen")
+    return name
+
+
+def read_task_list(path: Path) -> list[str]:
+    """One name a line. Blank lines and those that start with `#` don't count."""
+    try:
+        content = path.read_bytes()
+        is_utf16 = content[:2] in (b"\xff\xfe", b"\xfe\xff")
+        lines = content.decode("utf-16" if is_utf16 else "utf-8-sig").splitlines()
+    except OSError as error:
+        raise UserError(f"{path} can't be read: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is no UTF-8 text. List one task's name on each line.") from None
+    names: dict[str, int] = {}
+    for number, line in enumerate(lines, 1):
+        if line.strip() and not line.lstrip().startswith("#"):
+            try:
+                name = task_name(line)
+            except ValueError as error:
+                raise UserError(f"{path}, line {number}: {error}.") from None
+            if names.setdefault(name, number) != number:
+                raise UserError(f"{path}, line {number}: {name} is listed twice. Keep one.")
+    return list(names)
+
+
+def read_lists(folder: Path) -> dict[str, list[str]]:
+    paths = {split: folder / name for split, name in LIST_FILES.items()}
+    return {split: read_task_list(path) for split, path in paths.items() if path.is_file()}
+
+
+def choose_tasks(lists: Lists, split: str, source: object) -> list[str]:
+    """The tasks of `split`, sorted. `source` is where the lists were looked for."""
+    test, validation = (set(lists.get(name, ())) for name in ("test", "validation"))
+    for other, title in (("train", "training"), ("validation", "validation")):
+        if both := sorted(test & set(lists.get(other, ()))):
+            raise UserError(
+                f"{name_some(both)}: both a test task and a {title} task, so its score would not "
+                "be on an unseen task. Remove it from one of the two."
+            )
+    names = sorted(set(lists.get(split, ())) - (validation if split == "train" else set()))
+    if not names and split != "validation":
+        raise UserError(f"there are no {split} tasks. List them in {source}/{LIST_FILES[split]}.")
+    return names
+
+
+def find_collection(folder: Path) -> Path:
+    """The folder that holds `tasks`, which in an archive is often one level down."""
+    found = [folder] if (folder / "tasks").is_dir() else [p.parent for p in folder.glob("*/tasks")]
+    if len(found) != 1:
+        cure = "Name the one that holds 'tasks' and 'splits'."
+        raise UserError(f"{folder} has no folder 'tasks'. {cure}")
+    return found[0]
+
+
+def task_files(folder: Path, names: Sequence[str]) -> list[Path]:
+    if not folder.is_dir():
+        raise UserError(f"{folder} is no folder. Name the one with the tasks' JSON files.")
+    present = {path.stem for path in folder.glob("*.json")}
+    if missing := [name for name in names if name not in present]:
+        cure = suggest(missing[0], present) if len(missing) == 1 else ""
+        cure = cure if cure.startswith("Did you mean") else "Add the files, or list other tasks."
+        raise UserError(f"{folder} has no JSON file for {name_some(missing)}. {cure}")
+    return [folder / f"{name}.json" for name in names]
+
+
+def name_some(names: Sequence[str], most: int = 5) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
