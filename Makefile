@@ -7,6 +7,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUNTIME := .venv/.runtime-installed
 DEV := .venv/.dev-installed
+BENCH := .venv/.bench-installed
 
 # Single quotes keep spaces and shell characters in users' paths whole.
 quote = '$(subst ','\'',$(1))'
@@ -14,7 +15,8 @@ STUDY = $(call quote,$(CONFIG)) --workdir $(call quote,$(WORKDIR))
 WHERE = --profile $(call quote,$(PROFILE))
 
 .DEFAULT_GOAL := all
-.PHONY: all plan status dag install containers test test-cluster test-slow lint format reference bench help
+.PHONY: all plan status report dag install containers lint format reference bench help \
+	test test-cluster test-faults test-install test-rendering test-slow
 
 all: $(RUNTIME) ## Run the study; ARGS= goes to Snakemake
 	@$(BIN)/makelm run $(STUDY) $(WHERE) -- $(ARGS)
@@ -25,13 +27,16 @@ status: $(RUNTIME) ## Show what is done, running, queued and failed
 plan: $(RUNTIME) ## Check the study, and say what would run and why
 	@$(BIN)/makelm plan $(STUDY) $(WHERE)
 
+report: $(RUNTIME) ## Write the report of what is done so far
+	@$(BIN)/makelm report $(STUDY)
+
 dag: $(RUNTIME) ## Print the graph of all steps for Graphviz
 	@$(BIN)/makelm dag $(STUDY)
 
 install: $(RUNTIME) ## Only set up .venv/
 
 containers: $(RUNTIME) ## Build the image and its SIF; ARGS= goes to `makelm containers`
-	@$(BIN)/makelm containers $(ARGS)
+	@$(BIN)/makelm containers $(WHERE) $(ARGS)
 
 test: $(DEV) ## Run the quick tests
 	$(BIN)/pytest -n 2 --dist loadfile
@@ -39,6 +44,15 @@ test: $(DEV) ## Run the quick tests
 test-cluster: $(DEV) ## Run studies on a real Slurm, podman and Apptainer (root, Debian)
 	tests/cluster/install.sh
 	$(BIN)/pytest -m cluster tests/cluster
+
+test-faults: $(DEV) ## Kill runs at random moments, fill the disk and damage files
+	$(BIN)/pytest -m faults
+
+test-install: $(DEV) ## Install from a wheel and from git, and run a study far from here
+	$(BIN)/pytest -m install
+
+test-rendering: $(DEV) ## Open the report in Chromium and compile its LaTeX
+	$(BIN)/pytest -m rendering
 
 test-slow: $(DEV) ## Run the tests that need minutes or large downloads
 	$(BIN)/pytest -m slow
@@ -58,11 +72,11 @@ format: $(DEV) ## Reformat the code
 reference: $(RUNTIME) ## Rewrite docs/reference.md from the settings classes
 	$(BIN)/makelm schema --markdown > docs/reference.md
 
-bench: $(DEV) ## Time makelm beside its peers; DATA= names a folder of text, ONLY= one benchmark
-	@$(BIN)/python -m benchmarks $(if $(DATA),--data $(call quote,$(DATA))) $(if $(ONLY),--only $(ONLY))
+bench: $(BENCH) ## Time makelm beside its peers; DATA= names the input, ONLY= one benchmark
+	@$(BIN)/python -m benchmarks $(if $(DATA),--data $(call quote,$(DATA))) $(if $(ONLY),--only $(ONLY)) $(ARGS)
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-15s %s\n", $$1, $$2}' Makefile
 	@echo "Options: CONFIG=$(CONFIG) PROFILE=$(PROFILE) WORKDIR=$(WORKDIR) PYTHON=$(PYTHON)"
 
 $(BIN)/pip:
@@ -79,4 +93,9 @@ $(RUNTIME): envs/runtime.txt pyproject.toml | $(BIN)/pip
 $(DEV): envs/dev.txt $(RUNTIME)
 	@echo "Installing development tools into .venv/" >&2
 	@$(BIN)/pip install --quiet --requirement envs/dev.txt >&2
+	@touch $@
+
+$(BENCH): envs/bench.txt $(DEV)
+	@echo "Installing the benchmarks' peers into .venv/" >&2
+	@$(BIN)/pip install --quiet --requirement envs/bench.txt >&2
 	@touch $@

@@ -1,27 +1,64 @@
-"""Runs two contenders in turn, each in a fresh process, and prints the ratio of their rates."""
+"""Runs contenders in turn, each in a fresh process, and prints the ratios of their rates."""
 
 import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from statistics import median
+from typing import Any, TypeVar
 
-Contender = Callable[[], float]
-"""Does the work once, and returns its rate."""
+T = TypeVar("T")
+OURS = "makelm"
 
 
-def in_fresh_process(contender: Contender) -> float:
+@dataclass(frozen=True)
+class Outcome:
+    rate: float
+    evidence: Any = None
+    """What shows that the work was the same: ids, texts or scores."""
+
+
+Contender = Callable[[], Outcome]
+
+
+def in_fresh_process(work: Callable[[], T]) -> T:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(contender).result()
+        return pool.submit(work).result()
 
 
 def compare(
-    title: str, unit: str, ours: Contender, peer: Contender, peer_name: str, rounds: int
-) -> None:
-    rates = [(in_fresh_process(ours), in_fresh_process(peer)) for _ in range(rounds)]
-    ratios = [own / other for own, other in rates]
-    own, other = (median(column) for column in zip(*rates, strict=True))
-    print(
-        f"{title}: {median(ratios):.2f}x {peer_name} ({min(ratios):.2f} to {max(ratios):.2f} over "
-        f"{rounds} rounds); {own:,.0f} against {other:,.0f} {unit}",
-        flush=True,
-    )
+    title: str, unit: str, ours: Contender, peers: dict[str, Contender], rounds: int
+) -> dict[str, list[Outcome]]:
+    """Each contender's outcomes by its name. Ours is named `OURS`."""
+    contenders = {OURS: ours, **peers}
+    outcomes: dict[str, list[Outcome]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            outcomes[name].append(in_fresh_process(contender))
+    own = [outcome.rate for outcome in outcomes[OURS]]
+    for name in peers:
+        other = [outcome.rate for outcome in outcomes[name]]
+        ratios = [mine / theirs for mine, theirs in zip(own, other, strict=True)]
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}" if rounds > 1 else "one round"
+        print(
+            f"{title}: {median(ratios):.2f}x {name} ({spread}); "
+            f"{_figure(median(own))} against {_figure(median(other))} {unit}",
+            flush=True,
+        )
+    return outcomes
+
+
+def note(text: str) -> None:
+    print(f"  {text}", flush=True)
+
+
+def require_same(outcomes: dict[str, list[Outcome]], what: str) -> None:
+    expected = outcomes[OURS][0].evidence
+    for name, rounds in outcomes.items():
+        if any(outcome.evidence != expected for outcome in rounds):
+            raise SystemExit(f"The {what} of {name} differ from those of makelm's first round.")
+    note(f"identical {what}")
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -16,3 +16,4 @@ compile() {
 
 compile envs/dev.txt --extra dev
 compile envs/runtime.txt --constraint envs/dev.txt
+compile envs/bench.txt --extra bench --constraint envs/dev.txt

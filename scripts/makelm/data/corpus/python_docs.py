@@ -24,6 +24,13 @@ _MIN_WORDS = 8
 
 
 def write_python_docs(context: StepContext) -> dict[str, Any]:
+    texts = python_documents()
+    lines = [json.dumps({"text": text}) + "\n" for text in texts]
+    write_text(context.folder / "python-docs.jsonl", "".join(lines))
+    return {"documents": len(texts), "bytes": sum(len(text.encode()) for text in texts)}
+
+
+def python_documents() -> list[str]:
     library = Path(sysconfig.get_path("stdlib"))
     gc.disable()  # Syntax trees have no cycles, and searching them for some takes much of the time.
     try:
@@ -32,9 +39,7 @@ def write_python_docs(context: StepContext) -> dict[str, Any]:
         gc.enable()
     if not texts:
         raise UserError(f"{library} holds no Python sources. Use a corpus of your own, by 'path'.")
-    lines = [json.dumps({"text": text}) + "\n" for text in texts]
-    write_text(context.folder / "python-docs.jsonl", "".join(lines))
-    return {"documents": len(texts), "bytes": sum(len(text.encode()) for text in texts)}
+    return texts
 
 
 def _documentation(library: Path) -> Iterator[str]:

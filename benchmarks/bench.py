@@ -1,0 +1,69 @@
+"""What a benchmark is given: real input, a scratch folder and the number of rounds."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from makelm.data.corpus.documents import Reading
+from makelm.data.corpus.pieces import plan_pieces
+from makelm.data.corpus.python_docs import python_documents
+from makelm.study.corpus_files import list_corpus_files
+
+CORPUS_BYTES = 12_000_000
+
+
+class Missing(Exception):
+    """What a benchmark needs and this machine or the data folder lacks."""
+
+
+@dataclass(frozen=True)
+class Bench:
+    data: Path | None
+    folder: Path
+    rounds: int
+
+    def corpus(self) -> Path:
+        """Up to 12 MB of distinct documents, as JSONL with the field `text`."""
+        path, size = self.folder / "corpus.jsonl", 0
+        if not path.exists():
+            with path.open("w", encoding="utf-8") as file:
+                for text in self._documents():
+                    size += file.write(json.dumps({"text": text}, ensure_ascii=False) + "\n")
+                    if size >= CORPUS_BYTES:
+                        break
+        return path
+
+    def need(self, name: str) -> Path:
+        """A folder within the data folder."""
+        if not self.data or not (self.data / name).is_dir():
+            raise Missing(f"a DATA folder that has {name}/")
+        return (self.data / name).resolve()
+
+    def write_study(self, name: str, study: dict[str, Any]) -> Path:
+        path = self.folder / f"{name}.yaml"
+        path.write_text(yaml.safe_dump(study, sort_keys=False))
+        return path
+
+    def _documents(self) -> Iterator[str]:
+        if not self.data:
+            yield from python_documents()
+            return
+        folders = (self.data / "corpora" / "wikipedia", self.data / "corpora", self.data)
+        files = list_corpus_files(next(folder for folder in folders if folder.is_dir()))
+        for piece in plan_pieces(files, Reading()):
+            yield from filter(str.strip, piece.documents(Reading()))
+
+
+def python(*arguments: object, env: dict[str, str] | None = None) -> str:
+    """Run this interpreter, and return what it printed."""
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=env)
+    if done.returncode:
+        raise SystemExit(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
+    return done.stdout

@@ -1,0 +1,25 @@
+"""GPT-2 124M and BERT-large on one GPU, against `Trainer` with bf16 and `torch.compile` on."""
+
+from benchmarks.bench import Bench, Missing
+from benchmarks.compare import in_fresh_process
+from benchmarks.pretraining import Job, compare_training
+from makelm.study.resources import Resources
+
+
+def run(bench: Bench) -> None:
+    if not in_fresh_process(_has_gpu):
+        raise Missing("a CUDA GPU with bf16")
+    tuned = {
+        "warmup_steps": 10,
+        "timed_steps": 50,
+        "resources": Resources(gpus=1, threads=1, compile=True),
+        "trainer_options": {"bf16": True, "torch_compile": True},
+    }
+    compare_training(bench, "GPT-2 124M", Job("clm", 12, 768, 12, 32, 1024, **tuned))
+    compare_training(bench, "BERT-large", Job("mlm", 24, 1024, 16, 256, 128, **tuned))
+
+
+def _has_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
