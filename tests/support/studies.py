@@ -72,7 +72,8 @@ class Project:
         self.config = self.folder / "study.yaml"
         self.corpus = write_corpus(self.folder / "corpus.txt")
         datasets = {"text": {"path": "corpus.txt"}, "glue": {"path": str(SAMPLES)}}
-        self.study = {**sections, "datasets": datasets | sections.get("datasets", {})}
+        datasets |= sections.get("datasets", {})
+        self.study = {"report": {"plots": False}, **sections, "datasets": datasets}
 
     def save(self):
         self.config.write_text(yaml.safe_dump(self.study, sort_keys=False))

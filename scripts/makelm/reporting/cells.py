@@ -34,11 +34,15 @@ class Part:
     column: Column
     outcomes: Sequence[Outcome]
     weight: float = 1.0
+    task: str | None = None
+    """One of the runs' tasks or categories, in place of their total."""
+
+    def score_of(self, outcome: Outcome) -> dict[str, Any] | None:
+        return outcome.score(self.column.split, self.column.metric, self.task)
 
     @cached_property
     def scored(self) -> list[tuple[Outcome, dict[str, Any]]]:
-        _, split, metric = self.column
-        found = ((outcome, outcome.score(split, metric)) for outcome in self.outcomes)
+        found = ((outcome, self.score_of(outcome)) for outcome in self.outcomes)
         return [(outcome, score) for outcome, score in found if score and outcome.selected]
 
     def by_replicate(self, replicate: str | None) -> dict[int, list[tuple[Outcome, Any]]]:
@@ -85,7 +89,7 @@ class Cell:
         for one in self.outcomes:
             if one.status != "ok":
                 lost[one.status] += 1
-            elif len(self.parts) == 1 and one.score(*self.column[1:]) is None:
+            elif len(self.parts) == 1 and self.parts[0].score_of(one) is None:
                 lost["unscored"] += 1
         return lost
 
@@ -109,6 +113,10 @@ class Cell:
     @cached_property
     def estimate(self) -> Estimate | None:
         return mean_of(list(self.values.values())) if self.values else None
+
+    @property
+    def is_of_fixed_model(self) -> bool:
+        return len(self.values) == 1 or "pretrain" not in (self.replicate or "")
 
     @property
     def is_constant(self) -> bool:

@@ -29,10 +29,16 @@ class Comparison:
     remarks: list[str] = field(default_factory=list)
     p: float | None = None
     p_holm: float | None = None
+    is_unpaired: bool = False
 
     @property
     def cells(self) -> tuple[Cell, Cell]:
         return self.row.cells[self.column], self.baseline.cells[self.column]
+
+    @property
+    def has_same_examples(self) -> bool:
+        cell, base = self.cells
+        return cell.fingerprint is not None and cell.fingerprint == base.fingerprint
 
 
 def compare(
@@ -45,6 +51,15 @@ def compare(
         for row, base in pairs
         for column in built.columns
         if column in row.cells and column in base.cells
+    ]
+    # Another entry's baseline on other examples says nothing where a fitting one exists.
+    met = {(each.row, each.column) for each in comparisons if each.has_same_examples}
+    comparisons = [
+        each
+        for each in comparisons
+        if each.has_same_examples
+        or each.baseline.entry == each.row.entry
+        or (each.row, each.column) not in met
     ]
     bootstrap = _Bootstrap(store)
     # By column, since runs that follow each other then share their draws.
@@ -101,7 +116,7 @@ def _estimate(comparison: Comparison, bootstrap: "_Bootstrap") -> None:
         side, lacking = ("baseline: ", base) if cell.values else ("", cell)
         remarks.append(side + lacking.text)
         return
-    if cell.fingerprint != base.fingerprint:
+    if not comparison.has_same_examples:
         remarks.append("not compared: different examples or tokenizer")
         return
     common = [seed for seed in cell.values if seed in base.values]
@@ -109,8 +124,7 @@ def _estimate(comparison: Comparison, bootstrap: "_Bootstrap") -> None:
     seeds = [common if paired else list(each.values) for each in cells]
     counts = [len(own) for each, own in zip(cells, seeds, strict=True) if each.replicate]
     comparison.seeds = " vs ".join(map(str, counts[:1] if paired or counts == [1, 1] else counts))
-    if cell.lost or base.lost:
-        remarks += [f"{count} {reason}" for reason, count in (cell.lost + base.lost).items()]
+    remarks += [f"{count} {reason}" for reason, count in (cell.lost + base.lost).items()]
     if cell.is_constant or base.is_constant:
         remarks.append("constant predictions")
     if 1 in counts:
@@ -130,6 +144,7 @@ def _estimate(comparison: Comparison, bootstrap: "_Bootstrap") -> None:
     elif not comparison.unit:
         remarks.append("over seeds only")
     if len(counts) == 2 and not paired:
+        comparison.is_unpaired = True
         remarks.append("seeds unpaired")
 
 

@@ -9,7 +9,7 @@ from makelm.reporting.references import SOURCE, published_scores
 from makelm.reporting.resampling import NUM_RESAMPLES
 from makelm.reporting.sweeps import Sweep
 from makelm.reporting.tables import AVERAGE, EntryTable
-from makelm.reporting.wording import first_few, seed_title, task_title
+from makelm.reporting.wording import counted, first_few, seed_title, task_title
 from makelm.study.glue_tasks import TASKS
 from makelm.study.runs import describe
 
@@ -26,13 +26,14 @@ def score_notes(built: EntryTable, sweeps: Sequence[Sweep]) -> list[Note]:
         *_on_data(built),
         *_on_selection(built, sweeps),
         *_on_trouble(built),
+        *_warnings(built),
         *map(Note, built.table.notes),
     ]
 
 
 def comparison_notes(comparisons: Sequence[Comparison]) -> list[Note]:
     tested = [comparison for comparison in comparisons if comparison.p is not None]
-    replicates = {cell.replicate for comparison in comparisons for cell in comparison.cells}
+    replicates = {cell.replicate for comparison in tested for cell in comparison.cells}
     notes = [Note("Difference: the row's score minus the baseline's.", essential=False)]
     if tested:
         units = " or ".join(sorted({each.unit for each in tested if each.unit}))
@@ -43,13 +44,15 @@ def comparison_notes(comparisons: Sequence[Comparison]) -> list[Note]:
         notes += [
             Note(f"95% interval and two-sided p: {method}{widened}.", essential=False),
             Note(
-                f"Holm's p is corrected for {_count(len(tested), 'test')}; * marks it under 0.05."
+                f"Holm's p is corrected for {counted(len(tested), 'test')}; * marks it under 0.05."
             ),
         ]
-    if any(name is None or "pretrain" not in name for name in replicates):
+    if any(cell.is_of_fixed_model for comparison in comparisons for cell in comparison.cells):
         notes.append(
             Note("Without several pretraining seeds, a claim is about that fixed model only.")
         )
+    if any(comparison.is_unpaired for comparison in tested):
+        notes.append(Note("Seeds unpaired: each side's seeds add their own variance.", False))
     if any(cell.lost for comparison in tested for cell in comparison.cells):
         notes.append(Note("Runs without a score are left out, which may flatter their arm."))
     return notes
@@ -138,7 +141,7 @@ def _on_trouble(built: EntryTable) -> Iterator[Note]:
         for one in row.outcomes:
             if one.status != "ok":
                 task = task_title(built.task_of(one.run))
-                labels = describe(one.run.arm | one.run.grid | one.run.seeds)
+                labels = describe(one.labels)
                 words = (one.run.model, task and f"on {task}", labels and f"({labels})")
                 by_status[one.status].append(" ".join(word for word in words if word))
     for status, names in by_status.items():
@@ -147,8 +150,18 @@ def _on_trouble(built: EntryTable) -> Iterator[Note]:
         yield Note("Constant: the model gave the same prediction for every example.")
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def _warnings(built: EntryTable) -> Iterator[Note]:
+    """What the steps themselves had to say, such as that prompts were cut."""
+    rows: dict[str, dict[str, None]] = defaultdict(dict)
+    for row in built.rows:
+        for one in row.outcomes:
+            if one.manifest and one.selected and one.status == "ok":
+                result = one.manifest.result
+                for warning in (*result.get("warnings", ()), *result.get("notes", ())):
+                    rows[warning][built.short_name(row)] = None
+    for index, (warning, names) in enumerate(rows.items()):
+        who = "" if len(names) == len(built.rows) else f"{first_few(list(names), 3)}: "
+        yield Note(who + warning, essential=index < 4)
 
 
 def _distinct(items: Iterable[str]) -> list[str]:

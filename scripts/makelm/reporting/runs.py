@@ -10,7 +10,7 @@ import pandas as pd
 from makelm.store.manifest import Manifest
 from makelm.store.plan import is_stale
 from makelm.store.store import HISTORY, Store
-from makelm.study.runs import RESULT_COLUMNS, Run
+from makelm.study.runs import RESULT_COLUMNS, Labels, Run
 from makelm.study.steps import Stored
 
 
@@ -28,15 +28,20 @@ class Outcome:
     def awaits_selection(self) -> bool:
         return self.run.selection is not None and self.selection is None
 
+    @property
+    def labels(self) -> Labels:
+        return self.run.arm | self.run.grid | self.run.seeds
+
     def as_candidate(self) -> "Outcome":
         """The run as if it were in no grid, to show its scores whether or not it won."""
         return Outcome(replace(self.run, selection=None), self.manifest, self.status, True)
 
-    def score(self, split: str, metric: str) -> dict[str, Any] | None:
-        """The score of the whole run, as opposed to one of its tasks or categories."""
+    def score(self, split: str, metric: str, task: str | None = None) -> dict[str, Any] | None:
+        """The score of the whole run, or with `task` of one of its tasks or categories."""
+        tasks = (task,) if task else (self.run.task, "all")
         for score in self.scores:
             wanted = (score["split"], score["metric"]) == (split, metric)
-            if wanted and score["task"] in (self.run.task, "all") and score["value"] is not None:
+            if wanted and score["task"] in tasks and score["value"] is not None:
                 return score
         return None
 
@@ -84,10 +89,11 @@ class Results:
         """The points of a step's curves, also while it runs."""
         try:
             lines = (self.store.folder(step) / HISTORY).read_bytes().split(b"\n")
-        except FileNotFoundError:
+            # The last piece is empty, or a line that is being written.
+            return list(json.loads(b"[" + b",".join(lines[:-1]) + b"]"))
+        except (FileNotFoundError, ValueError):
+            # It is never forced to disk, and a curve lost to a crash must not cost the tables.
             return []
-        # The last piece is empty, or a line that is being written.
-        return [json.loads(line) for line in lines[:-1]]
 
     def is_stale(self, manifest: Manifest) -> bool:
         """Whether anything upstream was rebuilt with other output since this step was made."""

@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-import pandas as pd
-
+from makelm.reporting.categories import CategoryScores, find_categories
 from makelm.reporting.cells import Cell
 from makelm.reporting.comparisons import Comparison, compare
 from makelm.reporting.intervals import ALPHA
@@ -53,10 +52,16 @@ class EntryResults:
     sweeps: list[Sweep]
     comparisons: list[Comparison]
     sheets: list[Sheet]
+    """The scores, then the differences if there are any."""
+    categories: list[CategoryScores]
 
     @property
     def name(self) -> str:
         return self.built.table.entry
+
+    @property
+    def category_sheets(self) -> list[Sheet]:
+        return [_categories(self.built, scores) for scores in self.categories]
 
 
 def entry_results(
@@ -69,34 +74,18 @@ def entry_results(
     comparisons = compare(built, tables, baseline, results.store) if is_compared else []
     if comparisons:
         sheets.append(_differences(built, comparisons, baseline))
-    return EntryResults(built, sweeps, comparisons, sheets)
+    return EntryResults(built, sweeps, comparisons, sheets, find_categories(built))
 
 
-def category_sheets(built: EntryTable) -> list[Sheet]:
-    """For benchmarks that score categories: a sheet for each metric, with the rows across."""
-    values: dict[tuple[str, ...], list[float]] = defaultdict(list)
-    for row in built.rows:
-        for outcome in (outcome for outcome in row.outcomes if outcome.selected):
-            for score in outcome.scores:
-                kind, _, category = score["task"].partition(":")
-                column = built.column_of(outcome.run, score["split"], score["metric"])
-                if kind == "category" and column in row.cells and row.cells[column].values:
-                    mark = row.cells[column].mark
-                    name = built.short_name(row) + (f" [{mark}]" if mark else "")
-                    values[column.heading, category, name].append(score["value"])
-    if not values:
-        return []
-    means = pd.Series({key: sum(each) / len(each) for key, each in values.items()})
-    sheets = []
-    for heading in dict.fromkeys(key[0] for key in values):
-        frame = means[heading].unstack(sort=False).sort_index()
-        lines = [
-            [category, *("" if pd.isna(value) else format_number(value, "") for value in line)]
-            for category, *line in frame.itertuples(name=None)
-        ]
-        title = f"{built.table.entry}: {heading} by category"
-        sheets.append(Sheet(title, ["category", *frame.columns], lines, 1))
-    return sheets
+def _categories(built: EntryTable, scores: CategoryScores) -> Sheet:
+    names = list(scores.cells)
+    lines, sources = [], {}
+    for index, category in enumerate(scores.categories):
+        cells = [scores.cells[name].get(category) for name in names]
+        lines.append([category, *(cell.text if cell else "" for cell in cells)])
+        sources |= {(index, place): [cell] for place, cell in enumerate(cells, 1) if cell}
+    title = f"{built.table.entry}: {scores.column.heading} by category"
+    return Sheet(title, ["category", *names], lines, 1, sources=dict(sources))
 
 
 def _scores(built: EntryTable, notes: list[Note]) -> Sheet:

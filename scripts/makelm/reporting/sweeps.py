@@ -2,11 +2,21 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 
 from makelm.reporting.cells import Cell, Column, Part
 from makelm.reporting.runs import Outcome
 from makelm.reporting.tables import EntryTable
-from makelm.study.runs import Labels, describe
+from makelm.study.runs import Labels
+
+
+@dataclass(frozen=True)
+class Layout:
+    across: str
+    down: str
+    headings: list[str]
+    lines: dict[str, list[tuple[Labels, Cell]]]
+    """By their headings."""
 
 
 @dataclass(frozen=True)
@@ -40,23 +50,40 @@ class Sweep:
                 edges.append(f"{'highest' if level == levels[-1] else 'lowest'} {axis}")
         return edges
 
-    def layout(self) -> tuple[str, list[str], list[str], list[list[tuple[Labels, Cell]]]]:
-        """The axis with most levels across, the others down: its name, both headings, the cells."""
+    @cached_property
+    def layout(self) -> Layout:
+        """The axis with most levels across, and the others down."""
         across = max(self.cells[0][0], key=lambda axis: len(self.levels(axis)))
-        order = self.levels(across)
+        order = {axis: self.levels(axis) for axis in self.cells[0][0]}
+        down = [axis for axis in order if axis != across]
+
+        def place(pair: tuple[Labels, Cell]) -> list[int]:
+            return [order[axis].index(pair[0][axis]) for axis in (*down, across)]
+
         lines = defaultdict(list)
-        for grid, cell in sorted(self.cells, key=lambda pair: order.index(pair[0][across])):
-            others = {axis: level for axis, level in grid.items() if axis != across}
-            lines[describe(others)].append((grid, cell))
-        return across, list(map(str, order)), list(lines), list(lines.values())
+        for grid, cell in sorted(self.cells, key=place):
+            lines[", ".join(str(grid[axis]) for axis in down)].append((grid, cell))
+        return Layout(across, ", ".join(down), list(map(str, order[across])), dict(lines))
+
+    @property
+    def edge_note(self) -> str:
+        if not self.edges:
+            return ""
+        edges = ", ".join(self.edges)
+        return f"The best value lies on the grid's edge ({edges}): a better one may lie beyond."
 
     def merit(self, cell: Cell) -> float | None:
         """From 0 for the worst cell to 1 for the best."""
         if cell.estimate is None:
             return None
-        values = [other.estimate.value for _, other in self.cells if other.estimate]
-        share = (cell.estimate.value - min(values)) / (max(values) - min(values) or 1)
+        low, high = self._range
+        share = (cell.estimate.value - low) / (high - low) if high > low else 0.5
         return share if self.maximize else 1 - share
+
+    @cached_property
+    def _range(self) -> tuple[float, float]:
+        values = [cell.estimate.value for _, cell in self.cells if cell.estimate]
+        return min(values), max(values)
 
 
 def find_sweeps(built: EntryTable) -> list[Sweep]:

@@ -60,10 +60,15 @@ class EntryTable:
     def column_of(self, run: Run, split: str, metric: str) -> Column:
         return Column(self.task_of(run), split, metric)
 
-    def short_name(self, row: Row) -> str:
+    def short_name(self, row: Row, without: str = "") -> str:
         """What tells the row from the table's others."""
-        labels = {axis: row.labels[axis] for axis in self.varied_axes if axis in row.labels}
-        return describe(labels).removeprefix("model=") or str(row.labels["model"])
+        axes = [axis for axis in self.varied_axes if axis in row.labels and axis != without]
+        labels = describe({axis: row.labels[axis] for axis in axes})
+        return labels.removeprefix("model=") or str(row.labels["model"])
+
+    def series_name(self, row: Row, cell: Cell, without: str = "") -> str:
+        """With the letter of the cell's examples, where the rows don't all have the same ones."""
+        return self.short_name(row, without) + (f" [{cell.mark}]" if cell.mark else "")
 
 
 def build_table(table: Table, outcomes: Sequence[Outcome]) -> EntryTable:

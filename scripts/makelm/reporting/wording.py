@@ -11,12 +11,14 @@ _METRICS = {
     "kl": "KL",
     "macro_f1": "macro F1",
     "matthews_correlation": "MCC",
-    "mi": "MI",
+    "mutual_information": "MI",
+    "negative_elbo": "negative ELBO",
     "pearson": "Pearson",
     "rouge1": "ROUGE-1",
     "rougeL": "ROUGE-L",
     "spearmanr": "Spearman",
 }
+_SMALL_METRICS = ("loss", "bits_per_byte")
 _LARGEST_PLAIN = 1e6
 
 
@@ -35,7 +37,7 @@ def seed_title(name: str) -> str:
 
 def format_number(value: float, metric: str, *, signed: bool = False, nonzero: bool = False) -> str:
     """With `nonzero`, a value that would round to zero keeps one significant digit."""
-    sign, digits = "+" if signed and value else "", 4 if metric == "loss" else 2
+    sign, digits = "+" if signed and value else "", 4 if metric in _SMALL_METRICS else 2
     if abs(value) >= _LARGEST_PLAIN:
         return f"{value:{sign}.2e}"
     if nonzero and value and not round(value, digits):
@@ -48,6 +50,10 @@ def format_p(value: float | None) -> str:
         return "n/a"
     # Three decimals would show 0.0496 as 0.050, on the other side of the usual line.
     return "<0.001" if value < 0.001 else f"{value:.{4 if 0.0495 <= value < 0.0505 else 3}f}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def first_few(items: Sequence[str], limit: int = 8) -> str:

@@ -1,0 +1,1 @@
+"""Plots: what each shows is plain data, and only `drawing` knows Matplotlib."""

@@ -1,0 +1,203 @@
+"""Draws a chart as SVG for the page and as PDF for a paper, at the width of one column.
+
+Margins are computed, since Matplotlib's own layout engines draw everything twice.
+"""
+
+import io
+import itertools
+import logging
+import textwrap
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Rectangle
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+
+from makelm.reporting.plots.charts import Chart, DotChart, LineChart
+from makelm.reporting.sweeps import Sweep
+from makelm.reporting.text_formats import one_line
+from makelm.reporting.wording import format_number
+from makelm.sizes import format_count
+
+# Okabe and Ito's colours, which the colour-blind can tell apart, then Tol's.
+_COLOURS = (
+    "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#882255",
+    "#999933", "#888888",
+)  # fmt: skip
+_DASHES = ("-", (0, (4, 1.5)), (0, (1.5, 1.2)))
+_MARKERS = "os^DvP*X<>"
+_WIDTH, _LINE_HEIGHT, _CHARACTER_WIDTH = 4.0, 0.15, 0.068  # Inches.
+_CHARACTERS = 54
+_LOGARITHMIC_FROM = 100
+_STYLE = {
+    "font.size": 8,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#777777",
+    "axes.axisbelow": True,
+    "grid.color": "#e6e6e6",
+    "lines.markersize": 3.5,
+    # Users' names are text, whatever dollar signs they hold.
+    "text.parse_math": False,
+    # Publishers refuse the default, Type 3 fonts.
+    "pdf.fonttype": 42,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "makelm",
+}
+
+
+def draw(chart: Chart, heading: str, pdf: Path) -> bytes:
+    """Write the PDF, and return the SVG. A sweep has none: on the page it is a table of links."""
+    logging.getLogger("fontTools").setLevel(logging.ERROR)
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rcdefaults()  # The user's own style could ask for TeX, or break the margins.
+        matplotlib.rcParams.update(_STYLE)
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        title, svg = f"{heading}: {chart.title}", io.BytesIO()
+        if isinstance(chart, Sweep):
+            figure = _heat_map(chart, title)
+        else:
+            figure = _lines(chart, title) if isinstance(chart, LineChart) else _dots(chart, title)
+            figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+        figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    return svg.getvalue()
+
+
+def _lines(chart: LineChart, title: str) -> Any:
+    figure, axes = _frame(title, chart.series, left=0.68, height=1.9, has_markers=chart.has_markers)
+    for index, lines in enumerate(chart.series.values()):
+        style = _style(index, chart.has_markers)
+        for line in lines:
+            axes.plot(line.x, line.y, **style, linewidth=1.1, alpha=0.85)
+            if line.margins:
+                axes.vlines(line.x, *_ends(line.y, line.margins), style["color"], linewidth=0.8)
+    values = [value for lines in chart.series.values() for line in lines for value in line.y]
+    # One run that blew up would flatten all the others.
+    if (
+        chart.y_label in ("loss", "perplexity")
+        and max(values) > _LOGARITHMIC_FROM * min(values) > 0
+    ):
+        axes.set_yscale("log")
+        axes.yaxis.set_minor_locator(NullLocator())
+    else:
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    if chart.y_label == "tokens a second":
+        axes.set_ylim(bottom=0)
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: format_count(value)))
+    axes.yaxis.set_major_formatter(FuncFormatter(_tick))
+    axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
+    axes.grid(axis="y")
+    return figure
+
+
+def _dots(chart: DotChart, title: str) -> Any:
+    labels = [_shortened(name.replace("_", " "), 28) for name in chart.categories]
+    left = 0.2 + _CHARACTER_WIDTH * max(map(len, labels))
+    height = max(0.6, 0.2 * len(labels))
+    figure, axes = _frame(title, chart.series, left=left, height=height, has_markers=True)
+    for index, line in enumerate(chart.series.values()):
+        style = _style(index, has_markers=True) | {"linestyle": ""}
+        shift = 0.4 * ((index + 0.5) / len(chart.series) - 0.5)
+        places = [place + shift for place in line.y]
+        axes.plot(line.x, places, **style)
+        axes.hlines(places, *_ends(line.x, line.margins or ()), style["color"], linewidth=0.8)
+    axes.set_yticks(range(len(labels)), labels)
+    axes.set(xlabel=chart.x_label, ylim=(len(labels) - 0.5, -0.5))
+    axes.grid()
+    return figure
+
+
+def _heat_map(sweep: Sweep, title: str) -> Any:
+    layout, colours = sweep.layout, matplotlib.colormaps["Blues"]
+    labels = [_shortened(name, 24) for name in layout.lines]
+    left = 0.35 + _CHARACTER_WIDTH * max(map(len, labels)) if layout.down else 0.15
+    widest = max(8, *map(len, layout.headings))
+    width = max(_WIDTH, left + 0.2 + len(layout.headings) * _CHARACTER_WIDTH * (widest + 1))
+    note = f"Framed: the chosen cell. {sweep.edge_note}" if sweep.chosen else "Not selected yet."
+    height = max(0.5, 0.3 * len(labels))
+    figure, axes = _frame(title, (), left=left, height=height, width=width, note=note)
+    for y, line in enumerate(layout.lines.values()):
+        for x, (grid, cell) in enumerate(line):
+            merit, is_chosen = sweep.merit(cell), grid == sweep.chosen
+            axes.add_patch(
+                Rectangle(
+                    (x - 0.48, y - 0.46), 0.96, 0.92, linewidth=1.2 * is_chosen, edgecolor="black",
+                    facecolor="#eeeeee" if merit is None else colours(0.05 + 0.45 * merit),
+                )
+            )  # fmt: skip
+            value = format_number(cell.estimate.value, cell.column.metric) if cell.estimate else ""
+            lost = [f"{count} {reason}" for reason, count in cell.lost.items()]
+            text = "\n".join(filter(None, [value, *lost]))
+            axes.text(x, y, text, ha="center", va="center", fontsize=6.5 if lost else 8)
+    axes.set_xticks(range(len(layout.headings)), map(one_line, layout.headings))
+    axes.set_yticks(range(len(labels)), labels)
+    axes.set(xlabel=one_line(layout.across), ylabel=one_line(layout.down))
+    axes.set(xlim=(-0.5, len(layout.headings) - 0.5), ylim=(len(labels) - 0.5, -0.5))
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    return figure
+
+
+def _frame(
+    title: str,
+    series: Iterable[str],
+    *,
+    left: float,
+    height: float,
+    width: float = _WIDTH,
+    has_markers: bool = False,
+    note: str = "",
+) -> tuple[Any, Any]:
+    """A figure with its title above the axes, and its legend or note beneath. Sizes in inches."""
+    heading = _wrapped(title, _CHARACTERS - 4)
+    names = [_wrapped(name, _CHARACTERS) for name in series]
+    note = _wrapped(note, _CHARACTERS + 8)
+    above = 0.18 + _LINE_HEIGHT * _num_lines([heading])
+    below = 0.5 + _LINE_HEIGHT * _num_lines([*names, note])
+    total = above + height + below
+    figure = Figure(figsize=(width, total))
+    axes = figure.add_axes((left / width, below / total, 1 - (left + 0.2) / width, height / total))
+    figure.text(0.1 / width, 1 - 0.06 / total, heading, va="top", fontsize=9)
+    if note:
+        figure.text(0.1 / width, 0.06 / total, note, va="bottom", fontsize=7.5)
+    if names:
+        handles = [Line2D([], [], **_style(index, has_markers)) for index in range(len(names))]
+        figure.legend(
+            handles, names, loc="lower left", frameon=False, fontsize=7.5, labelspacing=0.35,
+            borderaxespad=0.3, handlelength=2.4,
+        )  # fmt: skip
+    return figure, axes
+
+
+def _style(index: int, has_markers: bool) -> dict[str, Any]:
+    """Dashes too, so that a line shows through another that covers it, and in grey print."""
+    marker = _MARKERS[index] if has_markers else ""
+    return {"color": _COLOURS[index], "linestyle": _DASHES[index % len(_DASHES)], "marker": marker}
+
+
+def _ends(values: Iterable[float], margins: Iterable[float]) -> list[list[float]]:
+    pairs = list(itertools.zip_longest(values, margins, fillvalue=0.0))
+    return [[value + sign * margin for value, margin in pairs] for sign in (-1, 1)]
+
+
+def _tick(value: float, _: object) -> str:
+    return f"{value / 1000:g}k" if 1e4 <= value < 1e6 else f"{round(value, 12):zg}"
+
+
+def _wrapped(text: str, width: int) -> str:
+    return textwrap.fill(_shortened(text, 3 * width), width)
+
+
+def _shortened(text: str, length: int) -> str:
+    text, half = one_line(text), length // 2 - 1
+    return text if len(text) <= length else f"{text[:half]}…{text[-half:]}"
+
+
+def _num_lines(texts: Iterable[str]) -> int:
+    return sum(len(text.splitlines()) for text in texts)
