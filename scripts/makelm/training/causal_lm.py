@@ -25,7 +25,7 @@ class CausalLm(Objective):
             HeadLoss(model.get_output_embeddings()) if gpt.has_fast_path(model.config) else None
         )
         if not self.head_loss:
-            _refuse_looking_ahead(model)
+            refuse_looking_ahead(model)
 
     @property
     def blocks(self) -> nn.ModuleList:
@@ -78,7 +78,7 @@ def _outputs(loss: Tensor, each: Tensor, batch: Tensors) -> Tensors:
     }
 
 
-def _refuse_looking_ahead(model: HfModel) -> None:
+def refuse_looking_ahead(model: HfModel) -> None:
     """transformers also loads encoders as causal LMs, and their loss would look splendid."""
     was_training = model.training
     model.eval()
