@@ -15,8 +15,6 @@ from makelm.data.corpus.pieces import plan_pieces
 from makelm.data.corpus.python_docs import python_documents
 from makelm.study.corpus_files import list_corpus_files
 
-CORPUS_BYTES = 12_000_000
-
 
 class Missing(Exception):
     """What a benchmark needs and this machine or the data folder lacks."""
@@ -28,14 +26,14 @@ class Bench:
     folder: Path
     rounds: int
 
-    def corpus(self) -> Path:
-        """Up to 12 MB of distinct documents, as JSONL with the field `text`."""
-        path, size = self.folder / "corpus.jsonl", 0
+    def corpus(self, megabytes: int = 12) -> Path:
+        """Up to so much text, which doesn't repeat, as JSONL with the field `text`."""
+        path, size = self.folder / f"text-{megabytes}.jsonl", 0
         if not path.exists():
             with path.open("w", encoding="utf-8") as file:
                 for text in self._documents():
                     size += file.write(json.dumps({"text": text}, ensure_ascii=False) + "\n")
-                    if size >= CORPUS_BYTES:
+                    if size >= megabytes * 1e6:
                         break
         return path
 
@@ -54,8 +52,8 @@ class Bench:
         if not self.data:
             yield from python_documents()
             return
-        folders = (self.data / "corpora" / "wikipedia", self.data / "corpora", self.data)
-        files = list_corpus_files(next(folder for folder in folders if folder.is_dir()))
+        corpora = self.data / "corpora"
+        files = list_corpus_files(corpora if corpora.is_dir() else self.data)
         for piece in plan_pieces(files, Reading()):
             yield from filter(str.strip, piece.documents(Reading()))
 

@@ -16,11 +16,11 @@ from makelm.data.megatron import MegatronReader
 from makelm.data.tokenizer_files import load_tokenizer
 
 TOKENIZERS = {"BERT": "google-bert/bert-base-uncased", "GPT-2": "openai-community/gpt2"}
-_REPEATS = 20
+_MEGABYTES, _REPEATS = 50, 8
 
 
 def run(bench: Bench) -> None:
-    corpus = bench.corpus()
+    corpus = bench.corpus(_MEGABYTES)
     for name, source in TOKENIZERS.items():
         folder = locate_tokenizer(source)
         # datatrove adds whatever the file's post-processor does, and makelm adds nothing.
