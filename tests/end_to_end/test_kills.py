@@ -5,6 +5,9 @@ import signal
 import subprocess
 import time
 
+import pytest
+from support import kills
+from support.loopback import FileServer
 from support.studies import Project, tiny_bert
 
 # The constant schedule, but it waits at step 12 for as long as a file is there.
@@ -55,3 +58,21 @@ def test_sigkill_in_training_resumes_to_identical_weights(tmp_path):
     assert resumed["outputs"] == first["outputs"]
     assert "snapshot-3/model.safetensors" in resumed["outputs"]
     assert not list(killed.workdir.glob("store/pretrain/*/scratch"))
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    with FileServer() as server:
+        project = kills.every_stage(folder, kills.serve_corpus(server, folder))
+        project.run()
+    return project
+
+
+@pytest.mark.parametrize(("stage", "change"), [("finetune", 30), ("report", 20)])
+def test_sigkill_in_a_later_stage_leaves_the_same_tables(unbroken, tmp_path, stage, change):
+    project = kills.every_stage(tmp_path, unbroken.study["datasets"]["text"])
+    kills.start_before(stage, project, unbroken)
+    kills.run_watched(project, stage, change)
+    assert not project.manifests("report")
+    kills.assert_ends_the_same(project, unbroken)
