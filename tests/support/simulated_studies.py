@@ -47,9 +47,14 @@ def as_sample(scores):
     return Sample(values, resampled, EXAMPLES)
 
 
-def simulate(world, seeds, gap):
-    """The shares of studies whose interval holds the true gap, and whose p is under 0.05."""
-    random = np.random.default_rng([seeds, round(100 * gap), list(WORLDS.values()).index(world)])
+def simulate(name, seeds, gap):
+    """The shares of studies whose interval holds the true gap, and whose p is under 0.05.
+
+    `gap` counts standard deviations of one seed's score, with all sources of variance together.
+    """
+    world = WORLDS[name]
+    random = np.random.default_rng([seeds, gap, list(WORLDS).index(name)])
+    gap *= (world.pretraining**2 + world.tuning**2 / TUNING_SEEDS + world.examples**2) ** 0.5
     covered = called = 0
     for _ in range(STUDIES):
         # Both arms find the same examples hard, and share some of each seed's luck.
@@ -62,7 +67,7 @@ def simulate(world, seeds, gap):
 
 
 if __name__ == "__main__":
-    for name, world in WORLDS.items():
+    for name in WORLDS:
         for seeds in (3, 5):
-            (_, false), (covered, found) = simulate(world, seeds, 0), simulate(world, seeds, 3)
+            (_, false), (covered, found) = simulate(name, seeds, 0), simulate(name, seeds, 3)
             print(f"| {name} | {seeds} | {covered:.1%} | {false:.1%} | {found:.1%} |")
