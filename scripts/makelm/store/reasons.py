@@ -38,7 +38,7 @@ class Explainer:
             return f"this makelm computes it differently (version {step.kind.version})"
         if step.kind.name == "select":
             return "its candidates changed, so what starts from the selected model runs again"
-        changes = [self._describe(step, name, old, facts) for name in _differing(old, facts)]
+        changes = [self._describe(step, n, old, facts) for n in sorted(_differing(old, facts))]
         is_successor = manifest.name == step.name and manifest.key not in self._current
         if not changes or (len(changes) > _MAX_DIFFERENCES and not is_successor):
             return "new"
@@ -102,6 +102,6 @@ def _differing(old: Facts, new: Facts) -> list[str]:
 
 def _show(value: Any) -> str:
     if isinstance(value, float) and 0 < abs(value) < 0.01:
-        mantissa, exponent = f"{value:e}".split("e")
+        mantissa, exponent = f"{value:.12e}".split("e")
         return f"{mantissa.rstrip('0').rstrip('.')}e{int(exponent)}"
-    return "unset" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+    return "unset" if value is None else f"{value:.13g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,1 @@
+"""What a plan will cost: tokens, device-hours and disk."""
