@@ -27,6 +27,7 @@ from makelm.study.schema import Study
 from makelm.study.settings import Settings
 from makelm.study.steps import Input, Kind, Local, Requirement, Step, Stored, make_step
 from makelm.study.tracking import missing_extras
+from makelm.study.trial_limit import check_trial_count
 from makelm.study.validation import validate
 
 log = logging.getLogger(__name__)
@@ -154,10 +155,11 @@ class Builder:
             models |= _by_folder_name(self.models_of(name))
         check_nothing_added(self.document, self.study.pins, self.steps.values())
         planned = [(self.entries[name].section, name) for name in self._made]
+        shown = set(enabled)
         by_entry = {table.entry: table for table in self.tables}
         outline = Outline(
             [by_entry[name] for name in enabled],
-            [run for run in self.runs if run.entry in enabled],
+            [run for run in self.runs if run.entry in shown],
             models,
             self.study.report.model_dump(mode="json"),
             {
@@ -211,6 +213,7 @@ def _read_entries(document: Document, study: Study) -> dict[str, Entry]:
                 raise document.error((section, name), message)
             taken[name.lower()] = f"{section}.{name}"
             entries[name] = Entry.read(document, section, name)
+    check_trial_count(entries)
     return entries
 
 

@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from makelm.errors import UserError, suggest
@@ -32,6 +33,15 @@ class Axis:
     name: str
     origin: Address
     levels: list[tuple[Any, list[Override]]]
+
+    # Cached, since they are asked for once for each arm.
+    @cached_property
+    def by_label(self) -> dict[str, list[Override]]:
+        return {repr(label): overrides for label, overrides in reversed(self.levels)}
+
+    @cached_property
+    def fields(self) -> set[tuple[str, ...]]:
+        return {override.field for _, overrides in self.levels for override in overrides}
 
 
 @dataclass(frozen=True)
@@ -98,7 +108,7 @@ class Entry:
         grid = validate(FanOut, {"grid": raw.pop("grid", {})}, self.document, address).grid
         fixed = overrides_from(raw, address)
         for axis in self.matrix:
-            if clash := _fields(axis) & {override.field for override in fixed}:
+            if clash := axis.fields & {override.field for override in fixed}:
                 field = ".".join(min(clash))
                 message = f"'{field}' varies in the entry's matrix, so it can't be fixed here."
                 raise self.document.error((*address, field), message)
@@ -117,7 +127,7 @@ class Entry:
     def cells(self, model: type[S], arm: Labels) -> list[Cell[S]]:
         """The cells of one arm."""
         self._check_axes(model)
-        overrides = next(overrides for labels, overrides in _product(self.matrix) if labels == arm)
+        overrides = [item for axis in self.matrix for item in axis.by_label[repr(arm[axis.name])]]
         return self._cells(model, arm, overrides)
 
     def _cells(self, model: type[S], arm: Labels, arm_overrides: list[Override]) -> list[Cell[S]]:
@@ -146,13 +156,13 @@ class Entry:
             message = f"{size:,} trials, and the limit is {MAX_TRIALS:,}. Shorten the lists."
             raise self.document.error(self.address, message)
         for first, second in itertools.combinations(axes, 2):
-            if first.name == second.name or _fields(first) & _fields(second):
+            if first.name == second.name or first.fields & second.fields:
                 message = (
                     f"sets what the axis '{first.name}' sets too. Vary a setting in one place."
                 )
                 raise self.document.error(second.origin, message)
         for axis in axes:
-            for field, *_ in _fields(axis):
+            for field, *_ in axis.fields:
                 if field in ("seed", *FanOut.model_fields, "objective", "benchmark"):
                     cure = "Use 'seeds'." if field.startswith("seed") else "Use a second entry."
                     raise self.document.error(axis.origin, f"'{field}' can't be an axis. {cure}")
@@ -197,10 +207,6 @@ def _read_axis(document: Document, origin: Address, name: str, values: Any) -> A
             raise document.error((*origin, label), f"a bundle is a group of settings. {cure}")
         levels.append((label, overrides_from(bundle or {}, (*origin, label))))
     return Axis(name, origin, levels)
-
-
-def _fields(axis: Axis) -> set[tuple[str, ...]]:
-    return {override.field for _, overrides in axis.levels for override in overrides}
 
 
 def _label(value: Any) -> Any:

@@ -8,7 +8,9 @@ from itertools import compress, count
 
 # Thai, kana and Han are written without spaces, so each character counts as a word.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[^\W_{_UNSPACED}]+|(?=\w)[{_UNSPACED}]")
+# To `re` a mark is no letter, which would cut a Hindi or Tamil word at each vowel.
+_MARKS = "".join(c for c in map(chr, range(0x300, 0xE00)) if unicodedata.category(c)[0] == "M")
+_WORD = re.compile(rf"(?:[^\W_{_UNSPACED}]|[{_MARKS}])+|(?=\w)[{_UNSPACED}]")
 _ASCII_SEPARATORS = {code: " " for code in range(128) if not chr(code).isalnum()}
 _SPACE = re.compile(r"\s")
 _CHUNK_CHARACTERS = 1 << 20

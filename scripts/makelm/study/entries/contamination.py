@@ -143,7 +143,11 @@ def _pretraining_corpora(builder: Builder, cell: Cell[Any], notes: list[str]) ->
 
 def _runs_of(builder: Builder, entry: str) -> list[Run]:
     builder.models_of(entry)
-    return [run for run in builder.runs if run.entry == entry]
+    # Only what is new is sorted in, so that a study of many entries stays linear.
+    for run in builder.runs[builder.memo.get("runs sorted", 0) :]:
+        builder.memo.setdefault(("runs of", run.entry), []).append(run)
+    builder.memo["runs sorted"] = len(builder.runs)
+    return list(builder.memo.get(("runs of", entry), []))
 
 
 FAMILIES = [Family("evaluate", Contamination, _plan)]
