@@ -1,4 +1,4 @@
-"""`makelm init`: a starter study, with its samples, the profiles and the recipes."""
+"""`makelm init`: a starter study, with its samples, and on request the profiles and recipes."""
 
 import argparse
 import logging
@@ -9,18 +9,19 @@ from typing import TYPE_CHECKING
 
 from makelm.assets import assets_folder
 from makelm.errors import UserError
+from makelm.files import atomic
 
 if TYPE_CHECKING:
     from makelm.cli.main import Commands
 
 log = logging.getLogger(__name__)
 
-_FOLDERS = ("samples", "profiles", "recipes")
+_ON_REQUEST = ("profiles", "recipes")
 _IGNORED = ("store", "launches", "retired", "cache", "tracking", "results", ".snakemake")
 
 
 def register(commands: "Commands") -> None:
-    parser = commands.add_parser("init", help="start a study, with samples and profiles")
+    parser = commands.add_parser("init", help="start a study, with sample data")
     parser.add_argument(
         "folder",
         nargs="?",
@@ -29,19 +30,21 @@ def register(commands: "Commands") -> None:
         metavar="DIR",
         help="where to put it (default: the current folder); no file there is overwritten",
     )
+    for name in _ON_REQUEST:
+        parser.add_argument(f"--{name}", action="store_true", help=f"copy the {name} too, to edit")
     parser.set_defaults(handle=init)
 
 
 def init(arguments: argparse.Namespace) -> None:
     folder: Path = arguments.folder
-    written = 0
-    for name, content in _starter_files().items():
+    wanted, written = [name for name in _ON_REQUEST if getattr(arguments, name)], 0
+    for name, content in _starter_files(["samples", *wanted]).items():
         path = folder / name
         try:
             if not os.path.lexists(path):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with path.open("xb") as handle:
-                    written += bool(handle.write(content))
+                with atomic(path) as temporary:
+                    temporary.write_bytes(content)
+                written += 1
                 if os.access(assets_folder() / name, os.X_OK):
                     path.chmod(0o755)
             elif not path.is_file() or path.read_bytes() != content:
@@ -52,12 +55,14 @@ def init(arguments: argparse.Namespace) -> None:
             ) from None
     enter = "" if folder == Path() else f"cd {shlex.quote(str(folder))} && "
     log.info("Wrote %d files. The study is config.yaml. Next: %smakelm run", written, enter)
+    if not wanted:
+        log.info("For studies on real data add --recipes; for a GPU or a cluster, --profiles.")
 
 
-def _starter_files() -> dict[Path, bytes]:
+def _starter_files(folders: list[str]) -> dict[Path, bytes]:
     assets = assets_folder()
     paths = [assets / "config.yaml"]
-    paths += sorted(path for name in _FOLDERS for path in (assets / name).rglob("*"))
+    paths += sorted(path for name in folders for path in (assets / name).rglob("*"))
     files = {
         path.relative_to(assets): path.read_bytes()
         for path in paths
