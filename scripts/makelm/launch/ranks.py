@@ -5,14 +5,13 @@ import logging
 import os
 import socket
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
 from makelm.errors import UserError
 from makelm.launch.ranks_local import OWN_RANK, die_with_parent, run_local_ranks
-from makelm.launch.ranks_team import Failure, Team
+from makelm.launch.ranks_team import Failure, OnEnd, Team
 
 log = logging.getLogger(__name__)
 
@@ -47,12 +46,10 @@ def find_place(num_ranks: int) -> Place:
     return Place(int(rank), int(local_rank if local_rank.isdecimal() else rank))
 
 
-def join_team(
-    folder: Path, name: str, num_ranks: int, on_failure: Callable[[Failure], None], *, nodes: int
-) -> Team:
+def join_team(folder: Path, name: str, num_ranks: int, on_end: OnEnd, *, nodes: int) -> Team:
     if OWN_RANK in os.environ:
         die_with_parent()
-    team = Team(find_place(num_ranks).rank, num_ranks, on_failure)
+    team = Team(find_place(num_ranks).rank, num_ranks, on_end)
     attempt = [os.environ[name] for name in _ATTEMPT_NAMES if name in os.environ]
     team.meet(folder / "ranks" / f"{'-'.join([name, *attempt])}.json", one_node=nodes == 1)
     return team
@@ -101,6 +98,12 @@ def _check(team: Team, *, gpus: bool) -> None:
         print(f"all-reduce ok: {team.size} ranks over {distributed.get_backend()} on {hosts}")
 
 
+def _show_end(code: int, failure: Failure | None) -> int:
+    if failure:
+        log.error("makelm: %s", failure["message"])
+    return code
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a folder that every node sees")
@@ -112,8 +115,7 @@ def main() -> int:
         return run_local_ranks("makelm.launch.ranks", sys.argv[1:], arguments.num_ranks)[0]
     try:
         team = join_team(
-            arguments.folder, "check", arguments.num_ranks,
-            lambda failure: log.error("makelm: %s", failure["message"]),
+            arguments.folder, "check", arguments.num_ranks, _show_end,
             nodes=1 if OWN_RANK in os.environ else arguments.num_ranks,
         )  # fmt: skip
     except UserError as error:
@@ -123,7 +125,7 @@ def main() -> int:
         _check(team, gpus=arguments.gpus)
     except Exception as error:
         team.abort(1, {"message": f"rank {team.rank}: {error}", "bad_input": False})
-    team.finish(0)
+    return team.finish(0)
 
 
 if __name__ == "__main__":

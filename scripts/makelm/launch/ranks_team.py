@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 Failure = dict[str, Any]
 """A `message`, and whether the cause is `bad_input`."""
+OnEnd = Callable[[int, Failure | None], int]
+"""Called on rank 0 alone, once, with the first cause. Returns the exit code of all ranks."""
 
 JOIN_SECONDS = 600
 _GREETING_SECONDS = 10
@@ -37,9 +39,8 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 20, "TCP_KEEPCNT": 12}
 
 
 class Team:
-    def __init__(self, rank: int, size: int, on_failure: Callable[[Failure], None]) -> None:
-        """`on_failure` is called on rank 0 alone, once, with the first cause."""
-        self.rank, self.size, self._on_failure = rank, size, on_failure
+    def __init__(self, rank: int, size: int, on_end: OnEnd) -> None:
+        self.rank, self.size, self._on_end = rank, size, on_end
         self.address = ""
         self._peers: dict[Connection, int] = {}
         self._inbox: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
@@ -99,12 +100,11 @@ class Team:
     def _exit(self, code: int, failure: Failure | None) -> NoReturn:
         with self._ending:
             try:
-                if failure and self.rank:
-                    log.error("rank %d: %s", self.rank, failure["message"])
-                elif failure:
-                    self._on_failure(failure)
                 if self.rank == 0:
+                    code = self._on_end(code, failure)
                     self._send({"exit": code, "failure": None})
+                elif failure:
+                    log.error("rank %d: %s", self.rank, failure["message"])
                 sys.stdout.flush()
             finally:
                 # A normal exit would wait for collectives that nobody is left to finish.

@@ -6,16 +6,17 @@ import os
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from makelm.environment import go_offline, keep_freed_memory, limit_threads, silence_libraries
 from makelm.errors import UserError
-from makelm.files import write_json, write_text
+from makelm.files import write_text
 from makelm.launch.jobs import Job
 from makelm.launch.launch import Launch
-from makelm.launch.ranks import join_team, start_collectives
+from makelm.launch.ranks import find_place, join_team, start_collectives
 from makelm.launch.ranks_local import OWN_RANK, run_local_ranks
 from makelm.launch.ranks_team import Failure, lost
+from makelm.launch.worker_failures import Failures, describe
 from makelm.store.execute import Executor
 from makelm.store.store import FAILURE, Store
 from makelm.store.time_limits import LIMITS, PAUSED, Paused
@@ -37,57 +38,58 @@ class Worker:
             os.environ.get("MAKELM_IMAGE_DIGEST") or None,
         )  # fmt: skip
         self._step = job.steps[0]
-        self._failures: list[dict[str, Any]] = []
-        self._failure_path = launch.failure_path(job.name)
+        self._failures = Failures(
+            launch.failure_path(job.name), launch.workdir / launch.log(job.rule, job.name)
+        )
 
     def run_alone(self) -> int:
         """Try every step, also after one has failed."""
-        self._failure_path.unlink(missing_ok=True)
+        self._failures.open()
         try:
             for step in self._job.steps:
                 try:
                     self._run(step)
                 except Exception as error:
-                    self._record(_describe(error))
+                    self._failures.record(step, self._describe(error))
         except Paused:
-            return 1 if self._failures else PAUSED
-        return 1 if self._failures else 0
+            return self._close(PAUSED)
+        return self._close(0)
 
     def start_ranks(self, arguments: list[str]) -> int:
-        self._failure_path.unlink(missing_ok=True)
+        self._failures.open()
         resources = self._job.resources
         if resources.nodes > 1:
             message = (
                 f"the job asks for {resources.nodes} nodes, but was started on one. Use a "
                 "cluster's profile, or set 'nodes: 1' in this one's resources."
             )
-            self._record({"message": message, "bad_input": True})
-            return 1
+            return self._close(1, {"message": message, "bad_input": True})
         code, rank = run_local_ranks("makelm.launch.worker", arguments, resources.local_ranks)
-        if rank is not None and not self._failure_path.exists():
-            store = self._executor.store
-            unfinished = (step for step in self._job.steps if not store.manifest(step.output()))
-            self._step = next(unfinished, self._step)
-            self._record({"message": lost(rank), "bad_input": False})
-        return code
+        if self._failures.path.exists():
+            return max(1, code)
+        store = self._executor.store
+        unfinished = (step for step in self._job.steps if not store.manifest(step.output()))
+        self._step = next(unfinished, self._step)
+        return self._close(
+            code, None if rank is None else {"message": lost(rank), "bad_input": False}
+        )
 
     def run_as_rank(self) -> int:
         """The first failure ends the job, since the ranks are then out of step."""
         job, resources = self._job, self._job.resources
         try:
+            if find_place(resources.num_ranks).rank == 0:
+                self._failures.open()
             team = join_team(
-                self._launch.folder, job.name, resources.num_ranks, self._record_for_team,
+                self._launch.folder, job.name, resources.num_ranks, self._close_for_team,
                 nodes=resources.nodes,
             )  # fmt: skip
         except (UserError, OSError) as error:
-            self._record(_describe(error))
-            return 1
+            return self._close(1, self._describe(error))
         LIMITS.watch_signals(lambda: team.abort(PAUSED))
         self._executor.rank, self._executor.gather = team.rank, team.gather
         if team.rank:
             logging.getLogger("makelm").setLevel(logging.ERROR)
-        else:
-            self._failure_path.unlink(missing_ok=True)
         code = 0
         try:
             start_collectives(team, gpus=bool(resources.gpus))
@@ -98,9 +100,12 @@ class Worker:
         except KeyboardInterrupt:
             team.abort(_INTERRUPTED)
         except Exception as error:
-            team.abort(1, _describe(error))
+            team.abort(1, self._describe(error))
         _drain_trackers()
-        team.finish(code)
+        return team.finish(code)
+
+    def pause_now(self) -> NoReturn:
+        _exit_now(self._close(PAUSED))
 
     def _run(self, step: Step) -> None:
         job, executor = self._job, self._executor
@@ -119,32 +124,24 @@ class Worker:
     def _must_wait(self, step: Step) -> bool:
         return bool(self._executor.gather(not self._executor.store.manifest(step.output()))[0])
 
-    def _record(self, failure: Failure) -> None:
-        launch, job = self._launch, self._job
-        log.error("%s failed: %s", self._step.name, failure["message"])
-        log_path = str(launch.workdir / launch.log(job.rule, job.name))
-        self._failures.append({"step": self._step.name, **failure, "log": log_path})
-        write_json(self._failure_path, self._failures)
+    def _describe(self, error: Exception) -> Failure:
+        return describe(error, self._step, self._launch.workdir)
 
-    def _record_for_team(self, failure: Failure) -> None:
-        self._record(failure)
+    def _close(self, code: int, failure: Failure | None = None) -> int:
+        if failure:
+            self._failures.record(self._step, failure)
+        self._failures.close()
+        return 1 if self._failures.recorded else code
+
+    def _close_for_team(self, code: int, failure: Failure | None) -> int:
+        code = self._close(code, failure)
         store, output = self._executor.store, self._step.output()
-        if not store.manifest(output):
+        if failure and not store.manifest(output):
             with suppress(OSError):
                 write_text(store.folder(output) / FAILURE, failure["message"])
-        _drain_trackers()
-
-
-def _describe(error: Exception) -> Failure:
-    if isinstance(error, UserError):
-        return {"message": str(error), "bad_input": True}
-    log.error("", exc_info=error)
-    text, message = str(error).lower(), f"{type(error).__name__}: {error}"
-    if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
-        message = "out of memory. Lower 'micro_batch_size' in the profile's resources."
-    elif "no space left" in text or "disk quota" in text:
-        message = "the disk is full. Free some space."
-    return {"message": message, "bad_input": False}
+        if failure:
+            _drain_trackers()
+        return code
 
 
 def _drain_trackers() -> None:
@@ -153,9 +150,9 @@ def _drain_trackers() -> None:
         relay.drain()
 
 
-def _pause_now() -> NoReturn:
+def _exit_now(code: int) -> NoReturn:
     # Every step survives a kill, and unwinding from an arbitrary line may be caught or may hang.
-    os._exit(PAUSED)
+    os._exit(code)
 
 
 def _parse() -> argparse.Namespace:
@@ -171,7 +168,7 @@ def _parse() -> argparse.Namespace:
 
 
 def main() -> int:
-    LIMITS.watch_signals(_pause_now)
+    LIMITS.watch_signals(lambda: _exit_now(PAUSED))
     arguments = _parse()
     launch = Launch.at(arguments.launch)
     job = launch.read_job(arguments.job)
@@ -194,6 +191,7 @@ def main() -> int:
         go_offline()
     try:
         if job.part or not kind.distributed or job.resources.num_ranks == 1:
+            LIMITS.watch_signals(worker.pause_now)
             return worker.run_alone()
         if arguments.ranks_started or OWN_RANK in os.environ:
             return worker.run_as_rank()

@@ -167,7 +167,8 @@ class Executor:
             raise
         finally:
             logger.removeHandler(handler)
-            handler.close()
+            with suppress(OSError):
+                handler.close()
 
 
 def starts_from_diverged(context: StepContext) -> bool:

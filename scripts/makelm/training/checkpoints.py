@@ -1,9 +1,9 @@
 """Periodic checkpoints in a step's scratch folder. The two newest are kept."""
 
 import logging
-import pickle
 import time
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ _KEPT = 2
 # Without an interval in steps: saving takes about 2% of the time, within these bounds.
 _WAIT_PER_SAVE = 50
 _MIN_WAIT_SECONDS, _MAX_WAIT_SECONDS = 10, 1800
+# How zipfile shows a cut or changed file. An OSError may pass, so it condemns nothing.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, ValueError)
 
 
 class Checkpoints:
@@ -51,15 +53,15 @@ class Checkpoints:
         self._next = self._saved_at + min(_MAX_WAIT_SECONDS, max(_MIN_WAIT_SECONDS, wait))
 
     def newest(self) -> Path | None:
-        """The newest checkpoint that is whole."""
+        """The newest checkpoint that is whole. Damaged ones give up their place to new ones."""
         for path in reversed(self._paths()):
             try:
                 with zipfile.ZipFile(path) as archive:
                     if damaged := archive.testzip():
                         raise zipfile.BadZipFile(f"{damaged} fails its checksum")
-                self.load(path, mapped=True)
-            except (zipfile.BadZipFile, EOFError, pickle.UnpicklingError) as error:
-                log.warning("Warning: %s is damaged (%s), so an earlier one is used.", path, error)
+            except _DAMAGE as error:
+                log.warning("Warning: %s is damaged (%s), so it is passed over.", path, error)
+                path.replace(path.with_suffix(".damaged"))
             else:
                 return path
         return None

@@ -9,11 +9,12 @@ import torch
 from makelm.errors import UserError
 from makelm.store.context import StepContext
 from makelm.study.training import Precision, Training
-from makelm.training.objective import Batch, Objective, Tensors
+from makelm.training.objective import Batch, Feed, Objective, Tensors
 from makelm.training.optimizers import make_optimizer
+from makelm.training.prefetch import Collate as Collate
+from makelm.training.prefetch import Parts, Prefetcher
 
 T = TypeVar("T")
-Collate = Callable[[Sequence[int]], Batch]
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # The weight itself and Adam's two moments.
@@ -52,6 +53,7 @@ class Engine:
         self._micro_batch_size = context.resources.micro_batch_size
         self._trained = [weight for weight in objective.parameters() if weight.requires_grad]
         self.state_bytes = _BYTES_PER_WEIGHT * sum(weight.numel() for weight in self._trained)
+        self._prefetcher = Prefetcher(self.device) if self.device.type == "cuda" else None
         if not training:
             objective.to(self.device)
             return
@@ -60,11 +62,16 @@ class Engine:
         self._clip = training.clip_grad_norm
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
         self._prepare(context, training)
+        if context.resources.compile:
+            # Evaluation stays eager: its shapes differ, and each would be compiled anew.
+            torch.compiler.reset()  # Earlier trials would use up the limit on recompiling.
+            self._trainer = torch.compile(self._trainer)
 
     def _prepare(self, context: StepContext, training: Training) -> None:
         """Put the model on its device, and make the optimizer."""
         self.objective.to(self.device)
         self._optimizer = make_optimizer(self.objective, training, context.paths.get("optimizer"))
+        self._trainer: Callable[[Tensors], Tensors] = self.objective
 
     @property
     def is_leader(self) -> bool:
@@ -90,20 +97,23 @@ class Engine:
 
     def update(self, samples: Sequence[int], collate: Collate, learning_rate: float) -> Tensors:
         """One update on a global batch. Returns the objective's sums, `targets` and `tokens`."""
-        batches = [collate(part) for part in self._split(samples, self._micro_batch_size)]
-        sums = count(batches)
-        num_targets = int(sums["targets"])
-        for batch in batches:
-            outputs = self._forward(batch)
-            self._scaler.scale(outputs["loss"] / max(1, num_targets)).backward()  # type: ignore[no-untyped-call]
-            add_sums(sums, outputs)
+        parts, ahead = self._parts(samples), self._prefetcher
+        batches = ahead.take(parts, collate) if ahead else [collate(part) for part in parts]
+        sums = self._accumulate(batches, len(samples))
         self._step(learning_rate)
         return sums
+
+    def prefetch(self, feed: Feed, step: int) -> None:
+        """On a GPU, start on the batches of a coming update."""
+        if self._prefetcher:
+            self._prefetcher.expect(self._parts(feed.samples(step)), feed.collate)
 
     def collect(
         self, samples: Sequence[int], collate: Collate, names: Sequence[str], batch_size: int
     ) -> Tensors:
         """The objective's outputs `names`, a row for each sample, without dropout or gradients."""
+        if self._prefetcher:
+            self._prefetcher.rest()
         was_training = self.objective.training
         self.objective.eval()
         with torch.no_grad():
@@ -125,9 +135,7 @@ class Engine:
 
         Frozen weights come from the starting model again.
         """
-        named = self.objective.named_parameters(remove_duplicate=False)
-        frozen = {name for name, parameter in named if not parameter.requires_grad}
-        weights = self.objective.state_dict()
+        frozen, weights = frozen_names(self.objective), self.objective.state_dict()
         return {
             "weights": {name: value for name, value in weights.items() if name not in frozen},
             "optimizer": self._optimizer.state_dict(),
@@ -140,6 +148,20 @@ class Engine:
         self._optimizer.load_state_dict(state["optimizer"])
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
+
+    def _parts(self, samples: Sequence[int]) -> Parts:
+        """This process's micro-batches of an update."""
+        return self._split(samples, self._micro_batch_size)
+
+    def _accumulate(self, batches: list[Batch], num_samples: int) -> Tensors:
+        """Leave the gradient of the update's mean loss in the weights, and return the sums."""
+        sums, num_targets = count(batches), sum(batch.num_targets for batch in batches)
+        for batch in batches:
+            with self.autocast():
+                outputs = self._trainer(self._on_device(batch))
+            self._scaler.scale(outputs["loss"] / max(1, num_targets)).backward()  # type: ignore[no-untyped-call]
+            add_sums(sums, outputs)
+        return sums
 
     def _step(self, learning_rate: float) -> None:
         self._set_rate(learning_rate)
@@ -188,6 +210,11 @@ def add_sums(sums: Tensors, outputs: Tensors) -> None:
     for name, value in outputs.items():
         if value.ndim == 0:
             sums[name] = sums.get(name, 0) + value.detach()
+
+
+def frozen_names(objective: Objective) -> set[str]:
+    named = objective.named_parameters(remove_duplicate=False)
+    return {name for name, parameter in named if not parameter.requires_grad}
 
 
 def _checkpoint_activations(objective: Objective) -> None:

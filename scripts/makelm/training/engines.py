@@ -1,14 +1,16 @@
 """Chooses the engine that the profile asks for."""
 
+import os
+
 import torch
+from torch import distributed
 
 from makelm.errors import UserError
 from makelm.store.context import StepContext
+from makelm.study.deepspeed_settings import uses_deepspeed
 from makelm.study.training import Precision, Training
 from makelm.training.engine import Engine
 from makelm.training.objective import Objective
-from makelm.training.parallel.ddp import Ddp
-from makelm.training.parallel.replicas import Replicas
 
 
 def make_engine(
@@ -17,8 +19,35 @@ def make_engine(
     precision: Precision,
     training: Training | None = None,
 ) -> Engine:
-    if context.resources.gpus and not torch.cuda.is_available():
+    """From here on the objective's weights may be divided: reach them through the engine alone."""
+    resources, arguments = context.resources, (context, objective, precision, training)
+    if resources.gpus and not torch.cuda.is_available():
         raise UserError("the profile asks for a GPU, and torch finds none. Set 'gpus: 0' there.")
-    if not torch.distributed.is_initialized():
-        return Engine(context, objective, precision, training)
-    return (Ddp if training else Replicas)(context, objective, precision, training)
+    if training and uses_deepspeed(resources):
+        from makelm.training.parallel.zero import Zero
+
+        if not distributed.is_initialized():
+            _start_group_of_one(gpus=bool(resources.gpus))
+        return Zero(*arguments)
+    if resources.num_ranks == 1:
+        return Engine(*arguments)
+    if not training:
+        from makelm.training.parallel.replicas import Replicas
+
+        return Replicas(*arguments)
+    if resources.model_ranks > 1:
+        from makelm.training.parallel.model_parallel import ModelParallel
+
+        return ModelParallel(*arguments)
+    from makelm.training.parallel.ddp import Ddp
+
+    return Ddp(*arguments)
+
+
+def _start_group_of_one(*, gpus: bool) -> None:
+    """DeepSpeed needs a process group even where it only offloads."""
+    os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group(
+        "nccl" if gpus else "gloo", store=distributed.HashStore(), rank=0, world_size=1
+    )

@@ -101,7 +101,11 @@ class Loop:
         return self.state.stopped or self.position >= self._length
 
     def record(self, **values: float) -> dict[str, Any]:
-        """Add a point to the curves."""
+        """Add a point to the curves. Every process must call this."""
+        self._settle()
+        return self._add_point(values)
+
+    def _add_point(self, values: dict[str, float]) -> dict[str, Any]:
         state = self.state
         point = {
             "step": state.step,
@@ -152,6 +156,8 @@ class Loop:
         while not self.finished:
             with self._stopping.timing():
                 rate = self._update()
+                if state.step % self._log_interval == 0 or state.step == self.total_steps:
+                    self._settle()  # The clock must not run ahead of a GPU.
                 state.seconds = time.monotonic() - origin
                 if not self.total_steps:
                     state.seconds = self.engine.agree(state.seconds)
@@ -193,6 +199,8 @@ class Loop:
         # Dropout is seeded afresh at each step, so checkpoints need no generator state.
         seed_draws(self.context.settings["seed"], step + 1, self.engine.draws_rank)
         self.engine.objective.begin_update(self.position, self._length)
+        if step + 1 != self.total_steps:
+            self.engine.prefetch(self.feed, step + 1)
         for name, value in self.engine.update(
             self.feed.samples(step), self.feed.collate, rate
         ).items():
@@ -212,18 +220,17 @@ class Loop:
             raise Diverged(f"the loss was not finite by step {state.step}")
 
     def _log(self, rate: float) -> None:
-        self._settle()
+        if not self.total_steps:
+            self._settle()  # Only the clock has just said that this is the last step.
         state = self.state
         sums, state.pending = state.pending, {}
         targets, tokens = sums.pop("targets"), sums.pop("tokens")
         since = next(
             (point["seconds"] for point in reversed(state.history) if "loss" in point), 0.0
         )
-        point = self.record(
-            **{name: total / max(1, targets) for name, total in sums.items()},
-            learning_rate=rate,
-            tokens_per_second=tokens / max(state.seconds - since, 1e-3),
-        )
+        means = {name: total / max(1, targets) for name, total in sums.items()}
+        speed = tokens / max(state.seconds - since, 1e-3)
+        point = self._add_point(means | {"learning_rate": rate, "tokens_per_second": speed})
         left = state.seconds * max(0.0, self._length / self.position - 1)
         self._progress.show(point, self.total_steps, left)
 

@@ -7,20 +7,24 @@ from torch.nn.parallel import DistributedDataParallel
 from makelm.store.context import StepContext
 from makelm.study.training import Training
 from makelm.training.objective import Batch, Tensors
-from makelm.training.parallel.replicas import Replicas
+from makelm.training.parallel.replicas import Replicas, only_sums
 
 
 class Ddp(Replicas):
     def _prepare(self, context: StepContext, training: Training) -> None:
         super()._prepare(context, training)
-        self._wrapped = DistributedDataParallel(
-            self.objective, find_unused_parameters=True, broadcast_buffers=False
-        )
+        self._trainer = self._wrapped = DistributedDataParallel(
+            self.objective, find_unused_parameters=True, forward_sync_buffers=False,
+            gradient_as_bucket_view=True,
+        )  # fmt: skip
 
-    def _pass(self, batch: Batch, weight: float, *, is_last: bool) -> Tensors:
-        with nullcontext() if is_last else self._wrapped.no_sync():
-            with self.autocast():
-                outputs: Tensors = self._wrapped(self._on_device(batch))
-            # DDP takes the mean over the processes.
-            self._scaler.scale(outputs["loss"] * (weight * self.num_ranks)).backward()  # type: ignore[no-untyped-call]
-        return outputs
+    def _passes(self, batches: list[Batch], weights: list[float]) -> list[Tensors]:
+        sums = []
+        for number, (batch, weight) in enumerate(zip(batches, weights, strict=True), 1):
+            with nullcontext() if number == len(batches) else self._wrapped.no_sync():
+                with self.autocast():
+                    outputs = self._trainer(self._on_device(batch))
+                # DDP takes the mean over the processes.
+                self._scaler.scale(outputs["loss"] * (weight * self.num_ranks)).backward()  # type: ignore[no-untyped-call]
+            sums.append(only_sums(outputs))
+        return sums

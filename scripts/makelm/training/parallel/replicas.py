@@ -12,6 +12,7 @@ from makelm.store.context import StepContext
 from makelm.study.training import Precision, Training
 from makelm.training.engine import Collate, Engine, add_sums, count
 from makelm.training.objective import Batch, Objective, Tensors
+from makelm.training.prefetch import Parts
 
 T = TypeVar("T")
 
@@ -53,35 +54,31 @@ class Replicas(Engine):
         return values[0]
 
     def highest(self, value: int) -> int:
-        return self._reduce([value], distributed.ReduceOp.MAX)[0]
+        return self._reduce(value, distributed.ReduceOp.MAX)
 
-    def update(self, samples: Sequence[int], collate: Collate, learning_rate: float) -> Tensors:
-        batches, sums, num_targets = self._own_share(samples, collate, self._micro_batch_size)
-        largest_share = math.ceil(len(samples) / self._num_copies)
-        rounds = math.ceil(largest_share / (self._micro_batch_size or largest_share))
-        for index in range(rounds):
-            # Every pass is a collective, so a copy that has run out repeats a sample, weightless.
-            is_real = index < len(batches)
-            batch = batches[index] if is_real else collate(samples[:1])
-            outputs = self._pass(batch, is_real / num_targets, is_last=index == rounds - 1)
-            if is_real:
-                add_sums(sums, outputs)
-        self._step(learning_rate)
+    def _parts(self, samples: Sequence[int]) -> Parts:
+        # Every pass is a collective, so a copy that has run out repeats a sample, weightless.
+        own = self._split(samples[self._copy :: self._num_copies], self._micro_batch_size)
+        return own + [samples[:1]] * (self._num_passes(len(samples)) - len(own))
+
+    def _num_passes(self, num_samples: int) -> int:
+        largest_share = math.ceil(num_samples / self._num_copies)
+        return math.ceil(largest_share / (self._micro_batch_size or largest_share))
+
+    def _accumulate(self, batches: list[Batch], num_samples: int) -> Tensors:
+        share = range(self._copy, num_samples, self._num_copies)
+        real = batches[: len(self._split(share, self._micro_batch_size))]
+        targets = sum(batch.num_targets for batch in real) * self._speaks_for_copy
+        num_targets = max(1, self._reduce(targets, distributed.ReduceOp.SUM))
+        weights = [(index < len(real)) / num_targets for index in range(len(batches))]
+        sums = count(real)
+        for outputs in self._passes(batches, weights)[: len(real)]:
+            add_sums(sums, outputs)
         return sums if self._speaks_for_copy else {}
 
-    def _pass(self, batch: Batch, weight: float, *, is_last: bool) -> Tensors:
-        """Add the gradient of `weight` times the loss. Over the copies, gradients are summed."""
+    def _passes(self, batches: list[Batch], weights: list[float]) -> list[Tensors]:
+        """Take the gradient of the weighted losses of all copies. Returns each batch's sums."""
         raise NotImplementedError
-
-    def _own_share(
-        self, samples: Sequence[int], collate: Collate, size: int | None
-    ) -> tuple[list[Batch], Tensors, int]:
-        """This copy's micro-batches, their counts, and the targets of all copies."""
-        own = samples[self._copy :: self._num_copies]
-        batches = [collate(part) for part in self._split(own, size)]
-        sums = count(batches)
-        targets = int(sums["targets"]) * self._speaks_for_copy
-        return batches, sums, max(1, self._reduce([targets], distributed.ReduceOp.SUM)[0])
 
     def _evaluate(
         self, samples: Sequence[int], collate: Collate, names: Sequence[str], batch_size: int
@@ -98,7 +95,11 @@ class Replicas(Engine):
         everyone = {index: rows for found in self.gather(own) for index, rows in found.items()}
         return [everyone[index] for index in range(len(parts))]
 
-    def _reduce(self, values: list[int], operation: Any) -> list[int]:
-        tensor = torch.tensor([int(value) for value in values])
+    def _reduce(self, value: int, operation: Any) -> int:
+        tensor = torch.tensor([int(value)])
         distributed.all_reduce(tensor, operation, self._host_group)
-        return tensor.tolist()
+        return int(tensor)
+
+
+def only_sums(outputs: Tensors) -> Tensors:
+    return {name: value.detach() for name, value in outputs.items() if value.ndim == 0}

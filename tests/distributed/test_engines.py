@@ -1,0 +1,130 @@
+"""Every engine gives what one process gives, and continues what any other has saved."""
+
+import json
+
+import pytest
+import torch
+from support.engine_studies import assert_agree, every_objective, saved_weights
+from support.ranks import Case, cases_of, run_together
+from transformers import AutoModelForCausalLM
+
+# As people have it for transformers' Trainer. So low a threshold leaves no weight whole.
+OWN_JSON = {
+    "bf16": {"enabled": "auto"},
+    "optimizer": {"type": "AdamW", "params": {"lr": 1.0}},
+    "train_batch_size": "auto",
+    "zero_optimization": {
+        "stage": 3,
+        "reduce_bucket_size": "auto",
+        "stage3_param_persistence_threshold": 0,
+        "stage3_max_reuse_distance": 0,
+    },
+}
+ENGINES = {
+    "ddp": {},
+    "ddp-accumulating": {"micro_batch_size": 2, "activation_checkpointing": True},
+    "zero1": {"engine": "zero1", "micro_batch_size": 2},
+    "zero2": {"engine": "zero2"},
+    "zero2-accumulating": {"engine": "zero2", "micro_batch_size": 1},
+    "zero2-offload": {"engine": "zero2", "offload": True, "micro_batch_size": 2},
+    "zero3": {"engine": "zero3"},
+    "zero3-offload": {"engine": "zero3", "offload": True, "micro_batch_size": 2},
+    "own-json": {"deepspeed_config": "own.json", "activation_checkpointing": True},
+    "tensor": {"tensor_parallel_size": 2, "micro_batch_size": 3},
+    "pipeline": {"pipeline_parallel_size": 2, "micro_batch_size": 2},
+    "pipeline-default": {"pipeline_parallel_size": 2, "activation_checkpointing": True},
+}
+RUNS = [
+    *(("gpt", engine) for engine in ENGINES),
+    *(("llama", engine) for engine in ("ddp", "zero1", "own-json", "tensor", "pipeline")),
+    *(
+        (entry, engine)
+        for entry in ("bert", "vae", "glue", "frozen")
+        for engine in ("ddp-accumulating", "zero2-offload", "own-json")
+    ),
+    ("lm", "ddp"),
+    ("elbo", "zero3"),
+]
+# The engine that is stopped after two updates, and the one that goes on. None is one process.
+HANDOVERS = [
+    ("gpt", "zero2", None),
+    ("gpt", "own-json", None),
+    ("gpt", "pipeline", "tensor"),
+    ("llama", "tensor", "zero1"),
+    ("vae", None, "own-json"),
+    ("frozen", "ddp", "zero2-offload"),
+    *(("gpt", same, same) for same in ("ddp", "zero2", "zero3-offload", "tensor", "pipeline")),
+]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("engines")
+    found = cases_of(every_objective(folder / "study"))
+    (folder / "own.json").write_text(json.dumps(OWN_JSON))
+
+    def resources(engine):
+        given = dict(ENGINES.get(engine, {}))
+        return given | {
+            name: str(folder / given[name]) for name in given.keys() & {"deepspeed_config"}
+        }
+
+    together = []
+    for entry, engine in RUNS:
+        found[entry, engine] = found[entry].copy(folder / f"{entry}-{engine}", **resources(engine))
+        together.append(found[entry, engine])
+    for entry, first, second in HANDOVERS:
+        case = found[entry].copy(folder / f"{entry}-{first}-{second}", **resources(first))
+        found[entry, first, second] = Case(case.workdir, case.step, resources(second))
+        if first:
+            together.append((case, 2))
+        else:
+            case.run_here(pause_after=2)
+        together += [found[entry, first, second]] if second else []
+    run_together(folder, 2, together)
+    return found
+
+
+@pytest.mark.parametrize(("entry", "engine"), RUNS)
+def test_two_ranks_agree_with_one_process(runs, entry, engine):
+    assert runs[entry, engine].manifest.resources["ranks_per_node"] == 2
+    assert_agree(runs[entry, engine], runs[entry])
+
+
+@pytest.mark.parametrize(("entry", "first", "second"), HANDOVERS)
+def test_a_stopped_run_goes_on_under_any_engine(runs, entry, first, second):
+    case = runs[entry, first, second]
+    if second is None:
+        case.run_here()
+    assert (case.workdir / "updates.txt").read_text() == "2"
+    assert_agree(case, runs[entry])
+    if first == second:
+        assert case.manifest.outputs == runs[entry, first].manifest.outputs
+
+
+@pytest.mark.parametrize("entry", ["gpt", "bert", "lm", "glue"])
+def test_evaluation_has_each_example_once_and_in_order(runs, entry):
+    engine = "ddp" if entry == "lm" else "ddp-accumulating"
+    (path,) = runs[entry].folder.glob("examples-*.jsonl")
+    expected, found = (
+        [json.loads(line) for line in (case.folder / path.name).read_text().splitlines()]
+        for case in (runs[entry], runs[entry, engine])
+    )
+    assert len(expected) % 2 == 1
+    assert found == [pytest.approx(row, rel=1e-4, abs=1e-4) for row in expected]
+
+
+@pytest.mark.parametrize("engine", ["own-json", "tensor", "pipeline"])
+def test_a_divided_model_is_saved_as_one_ordinary_folder(runs, engine):
+    model, report = AutoModelForCausalLM.from_pretrained(
+        runs["gpt", engine].folder / "model", output_loading_info=True
+    )
+    assert not any(report.values())
+    assert model.lm_head.weight is model.transformer.wte.weight
+
+
+def test_frozen_weights_come_through_zero_unchanged(runs):
+    start, tuned = saved_weights(runs["bert"]), saved_weights(runs["frozen", "own-json"])
+    shared = start.keys() & tuned.keys()
+    assert len(shared) > 30
+    assert all(torch.equal(start[name], tuned[name]) for name in shared)

@@ -1,0 +1,161 @@
+"""Runs one step as a real worker does, and many in one start of the ranks.
+
+Starting a rank costs seconds and a tiny step milliseconds, so `run_together` takes a list of cases.
+"""
+
+import json
+import logging
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from unittest import mock
+
+from makelm.launch.jobs import Job
+from makelm.launch.launch import Launch
+from makelm.launch.ranks import join_team, start_collectives
+from makelm.launch.ranks_local import OWN_RANK, run_local_ranks
+from makelm.launch.worker import Worker
+from makelm.store.execute import Executor
+from makelm.store.store import Store
+from makelm.store.time_limits import LIMITS, Paused
+from makelm.study.parallelism import check_parallelism
+from makelm.study.resources import Resources
+from makelm.study.steps import Step
+
+
+@dataclass
+class Case:
+    """A step in a workdir that holds its inputs."""
+
+    workdir: Path
+    step: Step
+    resources: dict = field(default_factory=dict)
+
+    @property
+    def folder(self):
+        return Store(self.workdir).folder(self.step.output())
+
+    @property
+    def manifest(self):
+        return Store(self.workdir).manifest(self.step.output())
+
+    def copy(self, workdir, **resources):
+        """The same step, not yet begun, in a workdir of its own."""
+        shutil.copytree(self.workdir / "store", workdir / "store")
+        twin = Case(workdir, self.step, resources)
+        shutil.rmtree(twin.folder, ignore_errors=True)
+        return twin
+
+    def run_here(self, pause_after=None):
+        _run(Executor(Store(self.workdir), Resources(**self.resources)), self.step, pause_after)
+        return self
+
+    def losses(self):
+        points = map(json.loads, (self.folder / "history.jsonl").read_text().splitlines())
+        return [point["loss"] for point in points if "loss" in point]
+
+    def scores(self):
+        return [score["value"] for score in self.manifest.result["scores"]]
+
+    def freeze(self):
+        """A launch whose only job is this step."""
+        self.launch = Launch.new(self.workdir)
+        job = Job("1", self.step.kind.rule, [self.step], Resources(threads=1, **self.resources))
+        self.launch.freeze([job])
+        return [sys.executable, "-m", "makelm.launch.worker", str(self.launch.folder), "1"]
+
+    def work_here(self):
+        """As a one-process job, but in this process. Returns the exit code."""
+        self.freeze()
+        return Worker(self.launch, self.launch.read_job("1")).run_alone()
+
+    def work(self, *before, **variables):
+        """As a real job, started by the command `before`. The limit is there to find a hang."""
+        return subprocess.run(
+            [*before, *self.freeze()], env=environment(**variables), capture_output=True,
+            text=True, timeout=900,
+        )  # fmt: skip
+
+    def failure(self):
+        (failure,) = self.launch.failures()
+        return failure["message"]
+
+
+def environment(**variables):
+    paths = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+    return os.environ | {"PYTHONPATH": paths.rstrip(os.pathsep)} | variables
+
+
+def cases_of(project, *, run=True):
+    """Each step of the study that runs a model, by its entry. Without `run` only the rest runs."""
+    steps = list(project.plan().graph.steps.values())[:-1]
+    for step in steps:
+        if run or not step.kind.distributed:
+            Executor(Store(project.workdir)).run(step)
+    return {step.entry: Case(project.workdir, step) for step in steps if step.kind.distributed}
+
+
+def run_together(folder, num_ranks, runs):
+    """`runs` holds cases, or pairs of a case and the updates after which its job is stopped."""
+    listed = []
+    for run in runs:
+        case, pause_after = run if isinstance(run, tuple) else (run, None)
+        case.resources["ranks_per_node"] = num_ranks
+        check_parallelism(case.step, Resources(**case.resources))
+        listed.append([case.freeze()[-2], pause_after])
+    (folder / "runs.json").write_text(json.dumps(listed))
+    # Without a PATH no compiler is found.
+    done = subprocess.run(
+        [sys.executable, "-m", "support.ranks", str(folder), str(num_ranks)],
+        env=environment(PATH=""), capture_output=True, text=True,
+    )  # fmt: skip
+    assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
+
+
+def _run(executor, step, pause_after):
+    from makelm.training.engine import Engine
+
+    update, calls = Engine.update, []
+
+    def counted(*arguments):
+        calls.append(None)
+        LIMITS.signalled = len(calls) == pause_after
+        return update(*arguments)
+
+    with mock.patch.object(Engine, "update", counted):
+        try:
+            executor.run(step)
+            assert pause_after is None
+        except Paused:
+            assert len(calls) == pause_after
+        finally:
+            LIMITS.signalled = False
+    if executor.rank == 0:
+        (executor.store.workdir / "updates.txt").write_text(str(len(calls)))
+
+
+def _be_a_rank(folder, num_ranks):
+    team = join_team(folder, "test", num_ranks, lambda code, _: code, nodes=1)
+    try:
+        start_collectives(team, gpus=False)
+        for path, pause_after in json.loads((folder / "runs.json").read_text()):
+            launch = Launch.at(Path(path))
+            job = launch.read_job("1")
+            print(launch.workdir.name, file=sys.stderr)
+            executor = Executor(
+                Store(launch.workdir), job.resources, {}, None, team.rank, team.gather
+            )
+            _run(executor, job.steps[0], pause_after)
+    except Exception:
+        logging.exception("rank %d", team.rank)
+        team.abort(1)
+    team.finish(0)
+
+
+if __name__ == "__main__":
+    if OWN_RANK in os.environ:
+        _be_a_rank(Path(sys.argv[1]), int(sys.argv[2]))
+    sys.exit(run_local_ranks("support.ranks", sys.argv[1:], int(sys.argv[2]))[0])
