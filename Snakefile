@@ -2,7 +2,7 @@
 
 from makelm.launch.workflow import open_workflow
 
-launch = open_workflow(workflow, config)
+launch = open_workflow(workflow)
 
 
 workdir: launch.workdir
@@ -18,7 +18,8 @@ rule all:
     localrule: True
 
 
-# What every job does. The stages' rules inherit from it, each with its own receipt and log.
+# Every job runs its script, which starts the worker and then writes the receipt. A submitted job
+# runs it directly. The stages' rules inherit from this one, each with its own receipt and log.
 rule run_job:
     input:
         launch.parents,
@@ -35,10 +36,7 @@ rule run_job:
     message:
         "{params.steps}"
     shell:
-        """
-        {params.command} --threads {threads} --memory-mb {resources.mem_mb} 2>&1 | tee {log:q} >&2
-        touch {output:q}
-        """
+        "{params.command} 2>&1 | tee -i {log:q} >&2"
 
 
 include: "rules/download.smk"
@@ -47,6 +45,10 @@ include: "rules/pretrain.smk"
 include: "rules/finetune.smk"
 include: "rules/evaluate.smk"
 include: "rules/report.smk"
+
+
+onstart:
+    launch.started(workflow)
 
 
 onsuccess:

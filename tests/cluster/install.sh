@@ -26,5 +26,6 @@ done
 if [ -n "$missing" ]; then
     apt-get update --quiet=2
     # shellcheck disable=SC2086
-    DEBIAN_FRONTEND=noninteractive apt-get install --yes --quiet=2 --no-install-recommends $missing
+    DEBIAN_FRONTEND=noninteractive apt-get install --yes --quiet=2 --no-install-recommends \
+        --option DPkg::Lock::Timeout=300 $missing
 fi

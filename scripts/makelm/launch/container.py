@@ -31,6 +31,10 @@ INHERITED = (
 # A mount on one of these would replace the image's programs with the host's.
 _IMAGE_FOLDERS = {"/", "/bin", "/etc", "/lib", "/opt", "/usr", "/usr/bin", "/usr/lib", "/usr/local"}
 _PYTHON_ENV = {"PYTHONPATH": str(_SOURCE), "PYTHONNOUSERSITE": "1", "PYTHONSAFEPATH": "1"}
+# An engine's container would outlive a killed client, and go on using its cards. So the client's
+# input stays open for as long as it lives, and the container ends when that input closes.
+_WHILE_CLIENT_LIVES = "exec 2>&-; while kill -0 $$; do sleep 0.5; done"
+_END_WITH_INPUT = 'exec 3<&0 </dev/null; (cat; kill -KILL $$) <&3 >/dev/null 2>&1 & exec "$@" 3<&-'
 
 
 @dataclass(frozen=True)
@@ -160,7 +164,9 @@ def wrap(
         launch = [container.runtime, "run", *_engine_options(container, image, gpus)]
         launch += ["--workdir", str(folder)]
         launch += [f"--env={name}={value}" for name, value in {**fixed, "HOME": home}.items()]
-        each, start = 'names+=("--env=$name")', 'exec "$1" "$2" "${names[@]}" "${@:3}"'
+        each = 'names+=("--env=$name")'
+        start = f'exec "$1" "$2" "${{names[@]}}" "${{@:3}}" < <({_WHILE_CLIENT_LIVES})'
+        command = ["sh", "-c", _END_WITH_INPUT, "sh", *command]
     # Shell, because a compute node may have no Python outside the image.
     script = (
         f"for name in $(compgen -e); do case $name in {'|'.join(patterns)}) {each};; esac; done"
@@ -172,7 +178,15 @@ def wrap(
 def _engine_options(container: Container, image: Image, gpus: bool) -> list[str]:
     # --init: as process 1 the step would not die of signals. The host's network, name and shared
     # memory let ranks find each other.
-    options = ["--rm", "--init", "--pull=never", "--network=host", "--uts=host", "--ipc=host"]
+    options = [
+        "--rm",
+        "--init",
+        "--interactive",
+        "--pull=never",
+        "--network=host",
+        "--uts=host",
+        "--ipc=host",
+    ]
     options += ["--security-opt=label=disable"]
     if not image.rootless:
         options.append(f"--user={os.getuid()}:{os.getgid()}")

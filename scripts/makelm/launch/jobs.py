@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from makelm.launch.cards import Groups, jobs_at_once
 from makelm.launch.profile import Profile
 from makelm.store.plan import Plan
 from makelm.study.resources import Resources
@@ -15,7 +16,9 @@ from makelm.study.steps import Local, Requirement, Step
 _MAX_TRIALS_PER_JOB = 50
 _MAX_LIGHT_STEPS_PER_JOB = 500
 # Below this, starting another job costs more than it saves.
-_BYTES_PER_PART = 4 * 1024**2
+_BYTES_PER_PART, _BYTES_PER_CLUSTER_PART = 4 * 1024**2, 1024**3
+# For a download, whose size is not known yet.
+_CLUSTER_PARTS = 4
 
 
 @dataclass
@@ -32,12 +35,44 @@ class Job:
     """By the key of a download: what later steps require of it."""
     tracking: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def label(self) -> str:
+        more = f" and {len(self.steps) - 1} more" if len(self.steps) > 1 else ""
+        part = f" (part {self.part[0] + 1} of {self.part[1]})" if self.part else ""
+        return self.steps[0].name + more + part
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What can run at the same time."""
+
+    cores: int
+    """On a cluster, the number of jobs."""
+    is_cluster: bool = False
+    cards: Groups = field(default_factory=list)
+
+    def threads(self, resources: Resources, alike: int) -> int:
+        """For each process of a job, when `alike` such jobs would share this machine."""
+        if resources.threads or self.is_cluster:
+            return resources.threads or 1
+        sharing = min(alike, self._gpu_slots(resources) or alike)
+        return max(1, self.cores // (sharing * resources.local_ranks))
+
+    def slots(self, resources: Resources) -> int:
+        if self.is_cluster:
+            return self.cores
+        by_cores = max(1, self.cores // ((resources.threads or 1) * resources.local_ranks))
+        return min(by_cores, self._gpu_slots(resources) or by_cores)
+
+    def _gpu_slots(self, resources: Resources) -> int:
+        return jobs_at_once(self.cards, resources.gpus) if self.cards and resources.gpus else 0
+
 
 JOB = TypeAdapter(Job)
 
 
-def make_jobs(plan: Plan, profile: Profile, cores: int) -> list[Job]:
-    """Jobs for the plan's missing steps, parents first. `cores` is what runs at the same time."""
+def make_jobs(plan: Plan, profile: Profile, capacity: Capacity) -> list[Job]:
+    """Jobs for the plan's missing steps, parents first."""
     jobs: list[Job] = []
     job_of: dict[str, Job] = {}
     tracking = plan.graph.study.tracking.model_dump(mode="json")
@@ -54,11 +89,14 @@ def make_jobs(plan: Plan, profile: Profile, cores: int) -> list[Job]:
         )
         return jobs[-1]
 
-    for resources, steps in _batches(plan, profile, cores):
+    for resources, steps in _batches(plan, profile, capacity):
         kind = steps[0].kind
         parts = []
-        if kind.part_rule and (count := _num_parts(steps[0], resources, cores)) > 1:
-            parts = [add(kind.part_rule, steps, resources) for _ in range(count)]
+        if kind.part_rule and (count := _num_parts(steps[0], resources, capacity)) > 1:
+            alone = {"nodes": 1, "ranks_per_node": None, "gpus": min(1, resources.gpus)}
+            parts = [
+                add(kind.part_rule, steps, resources.model_copy(update=alone)) for _ in range(count)
+            ]
         for index, part in enumerate(parts):
             part.part = (index, len(parts))
         job = add(kind.rule, steps, resources)
@@ -68,11 +106,13 @@ def make_jobs(plan: Plan, profile: Profile, cores: int) -> list[Job]:
     return jobs
 
 
-def _batches(plan: Plan, profile: Profile, cores: int) -> list[tuple[Resources, list[Step]]]:
+def _batches(
+    plan: Plan, profile: Profile, capacity: Capacity
+) -> list[tuple[Resources, list[Step]]]:
     # Counted over the whole study, so that a resumed run gets the threads, and with them the
     # rounding, of the run that it continues.
     rule_sizes = Counter(step.kind.rule for step in plan.graph.steps.values())
-    resources: dict[tuple[str, str], Resources] = {}
+    resources: dict[tuple[Any, ...], Resources] = {}
     depths: dict[str, int] = {}
     groups: dict[tuple[Any, ...], list[Step]] = defaultdict(list)
     for step in plan.todo.values():
@@ -81,18 +121,31 @@ def _batches(plan: Plan, profile: Profile, cores: int) -> list[tuple[Resources, 
         depths[step.key] = 1 + max(
             (depths.get(parent.key, 0) for parent in step.parents), default=0
         )
-        if (kind.rule, step.entry) not in resources:
+        if (alike := _alike(step)) not in resources:
             given = profile.resources_for(step)
-            share = max(1, cores // rule_sizes[kind.rule]) if kind.distributed else 1
-            threads = 1 if kind.light else given.threads or share
-            resources[kind.rule, step.entry] = given.model_copy(update={"threads": threads})
+            if kind.distributed:
+                threads = capacity.threads(given, rule_sizes[kind.rule])
+            else:
+                threads = 1 if kind.light else given.threads or 1
+            resources[alike] = given.model_copy(update={"threads": threads})
         together = None if kind.batched else step.key
-        groups[depths[step.key], kind.rule, resources[kind.rule, step.entry], together].append(step)
+        groups[depths[step.key], kind.rule, resources[alike], together].append(step)
     batches = []
     for (_, _, given, _), steps in sorted(groups.items(), key=lambda group: group[0][0]):
-        count = _num_jobs(steps, profile, max(1, cores // given.threads))
+        count = _num_jobs(steps, profile, capacity.slots(given))
         batches += [(given, steps[index::count]) for index in range(count)]
     return batches
+
+
+def requests(plan: Plan, profile: Profile) -> list[tuple[str, Resources]]:
+    """What the missing steps ask for, each with the name of one of them."""
+    steps = {_alike(step): step for step in reversed(plan.todo.values()) if not step.kind.light}
+    return [(step.name, profile.resources_for(step)) for step in steps.values()]
+
+
+def _alike(step: Step) -> tuple[Any, ...]:
+    """All that a profile goes by."""
+    return step.kind.name, step.entry, step.model, step.settings.get("method")
 
 
 def _num_jobs(steps: list[Step], profile: Profile, slots: int) -> int:
@@ -104,13 +157,14 @@ def _num_jobs(steps: list[Step], profile: Profile, slots: int) -> int:
     return min(len(steps), rounds * slots)
 
 
-def _num_parts(step: Step, resources: Resources, cores: int) -> int:
-    if resources.jobs:
-        return resources.jobs
-    sources = list(step.inputs.values())
-    if isinstance(sources[0], Local):
-        return min(cores, math.ceil(sources[0].size_bytes / _BYTES_PER_PART))
-    return cores
+def _num_parts(step: Step, resources: Resources, capacity: Capacity) -> int:
+    if resources.jobs or step.kind.distributed:
+        return resources.jobs or 1
+    source = next(iter(step.inputs.values()))
+    if isinstance(source, Local):
+        size = _BYTES_PER_CLUSTER_PART if capacity.is_cluster else _BYTES_PER_PART
+        return min(capacity.cores, math.ceil(source.size_bytes / size))
+    return min(capacity.cores, _CLUSTER_PARTS) if capacity.is_cluster else capacity.cores
 
 
 def _attach_checks(plan: Plan, job_of: dict[str, Job]) -> None:

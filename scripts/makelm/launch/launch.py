@@ -5,7 +5,7 @@ import platform
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,6 @@ from makelm.files import locked, read_json, write_json
 from makelm.launch.jobs import JOB, Job
 from makelm.store.plan import Plan
 from makelm.study.steps import digest_of
-
-FROZEN_KEY = "makelm_launch"
 
 
 def workdir_lock_path(workdir: Path) -> Path:
@@ -44,7 +42,14 @@ def workdir_lock(workdir: Path) -> Iterator[None]:
         )
 
     make_workdir(workdir)
-    with locked(path, when_busy=refuse):
+    with ExitStack() as held:
+        try:
+            held.enter_context(locked(path, when_busy=refuse))
+        except OSError as error:
+            raise UserError(
+                f"{path} can't be locked: {error.strerror}. Choose a workdir that you may write "
+                "to, on a file system with flock."
+            ) from None
         path.write_text(f"process {os.getpid()} on {platform.node()}\n")
         yield
 
@@ -84,6 +89,12 @@ class Launch:
     def failure_path(self, job: str) -> Path:
         return self.folder / "failures" / f"{job}.json"
 
+    def script_path(self, job: str) -> Path:
+        return self.folder / "scripts" / f"{job}.sh"
+
+    def exit_code_path(self, job: str) -> Path:
+        return self.folder / "exit-codes" / job
+
     def read_job(self, name: str) -> Job:
         return JOB.validate_json((self.folder / "jobs" / f"{name}.json").read_bytes())
 
@@ -91,13 +102,13 @@ class Launch:
         paths = sorted((self.folder / "failures").glob("*.json"))
         return [failure for path in paths for failure in read_json(path)]
 
-    def freeze(self, jobs: list[Job], summaries: dict[str, Any]) -> None:
+    def freeze(self, jobs: list[Job]) -> None:
         """Write down the jobs, so that editing the study from here on doesn't reach them."""
         (self.folder / "jobs").mkdir(parents=True)
         for job in jobs:
             (self.folder / "jobs" / f"{job.name}.json").write_bytes(JOB.dump_json(job))
-        frozen = {"workdir": str(self.workdir), "id": self.id, "jobs": summaries}
-        write_json(self.plan_path, {FROZEN_KEY: frozen})
+        listed = {job.name: [job.rule, job.label, job.parents] for job in jobs}
+        write_json(self.plan_path, {"jobs": listed})
 
 
 def record_study(plan: Plan) -> None:

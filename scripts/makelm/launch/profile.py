@@ -59,8 +59,9 @@ class ProfileSettings(Settings):
     login: Login = Field(default_factory=Login)
     """What differs for light steps, which run where the study is launched."""
     gpu_groups: Annotated[list[list[str]] | None, BeforeValidator(_as_groups)] = None
-    """This machine's cards by id, in groups that a job never spans; or `auto` for all that are
-    visible. `gpus` then defaults to the size of the smallest group, or to 1."""
+    """This machine's cards by id, singly or in groups; or `auto` for all that are visible. A job
+    stays within a group, unless it needs more than any has. `gpus` then defaults to the size of
+    the smallest group, or to 1."""
     gpu_type: str | None = Field(default=None, pattern=r"^[\w.]+$")
     """Slurm's name for the kind of GPU, such as `a100`."""
     pjm: Pjm = Field(default_factory=Pjm)
@@ -107,10 +108,33 @@ class Profile:
         executor = self.snakemake.get("executor") or "local"
         if executor in ("local", "dryrun", "touch"):
             return "local"
-        if executor == "slurm":
-            return "slurm"
-        submit = str(self.snakemake.get("cluster-generic-submit-cmd"))
-        return "pjm" if executor == "cluster-generic" and "makelm.launch.pjm" in submit else "other"
+        return "slurm" if executor == "slurm" else "pjm" if executor == "pjm" else "other"
+
+    @property
+    def names_clusters(self) -> bool:
+        """Whether Snakemake's resources send jobs to other Slurm clusters than the local one."""
+        given = [self.snakemake.get(key) for key in ("default-resources", "set-resources")]
+        return bool(re.search(r"\b(slurm_)?clusters?['=]", str(given)))
+
+    def pjm_for(self, resources: Resources) -> Pjm:
+        own = {"rscgrp": resources.partition, "group": resources.account}
+        try:
+            changed = {name: value for name, value in own.items() if value}
+            return Pjm.model_validate(self.settings.pjm.model_dump() | changed)
+        except ValueError:
+            message = "a 'partition' or 'account' may hold only letters, digits and _.:/@+=-"
+            raise self.error(("resources",), message) from None
+
+    def image_home(self, container: Container) -> Path:
+        """Where a relative image path starts: at the profile, at the project that holds its
+        `profiles/`, or at the checkout. The first that has the file, or else its folder."""
+        homes = [assets_folder()]
+        if self.document:
+            folder = self.document.path.parent
+            homes[:0] = [folder, *folder.parents[1:2]][: 1 + (folder.parent.name == "profiles")]
+        image = Path(container.image)
+        found = (home for name in (image, image.parent) for home in homes if (home / name).exists())
+        return next(found, homes[0])
 
     def error(self, address: Address, message: str) -> UserError:
         return self.document.error(address, message) if self.document else UserError(message)
@@ -197,9 +221,13 @@ def find_profile(name: str) -> Path:
     )
 
 
-def read_profile(folder: Path | None, executor: str | None = None) -> Profile:
-    """`executor` is Snakemake's --executor, which overrides the folder's."""
-    snakemake = _snakemake_settings(folder) | ({"executor": executor} if executor else {})
+def read_profile(folder: Path | None, flags: dict[str, Any] | None = None) -> Profile:
+    """`flags` are from Snakemake's command line, and override the folder's `config.yaml`."""
+    snakemake = _snakemake_settings(folder) | (flags or {})
+    for key in ("slurm-array-jobs", "groups", "immediate-submit"):
+        if snakemake.get(key):
+            cure = "Remove it; `trials_per_job` puts several trials in one job."
+            raise UserError(f"makelm can't use Snakemake's '{key}'. {cure}")
     if folder is None or not (folder / "makelm.yaml").exists():
         return Profile(ProfileSettings(), None, snakemake)
     document = read_document(folder / "makelm.yaml")

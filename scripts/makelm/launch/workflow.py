@@ -18,10 +18,15 @@ from typing import Any
 
 from makelm.assets import default_study
 from makelm.errors import UserError, suggest
-from makelm.launch.jobs import Job, make_jobs
-from makelm.launch.launch import FROZEN_KEY, Launch, make_way, record_study, workdir_lock
+from makelm.launch import cards, slurm
+from makelm.launch.executors import supervise
+from makelm.launch.jobs import Capacity, Job, make_jobs, requests
+from makelm.launch.launch import Launch, make_way, record_study, workdir_lock
 from makelm.launch.messages import show_failures, show_results
-from makelm.launch.profile import Profile, read_profile
+from makelm.launch.profile import Profile, check_profile, read_profile
+from makelm.launch.site import check_scheduler, find_cards, prepare_site
+from makelm.launch.submitted import await_earlier_jobs
+from makelm.launch.supervisor import Supervisor
 from makelm.store.plan import make_plan
 from makelm.store.store import Store
 from makelm.study.builder import build_graph
@@ -31,6 +36,7 @@ from makelm.study.steps import STAGES
 log = logging.getLogger(__name__)
 
 _OPTIONS = ("workdir", "redo")
+_INTERRUPTED = 130
 # Never closed: the workdir's lock lasts as long as the process.
 _held = ExitStack()
 
@@ -38,39 +44,78 @@ _held = ExitStack()
 class Workflow:
     """The jobs of one launch, as Snakemake's rules see them."""
 
-    def __init__(self, launch: Launch, jobs: dict[str, dict[str, Any]]) -> None:
-        self._launch, self._jobs = launch, jobs
+    def __init__(
+        self, launch: Launch, jobs: list[Job], profile: Profile, groups: cards.Groups
+    ) -> None:
+        self._launch, self._profile, self._groups = launch, profile, groups
+        self._jobs = {job.name: job for job in jobs}
+        self.supervisor: Supervisor | None = None
         self.workdir = str(launch.workdir)
         self.receipt = lambda rule: launch.receipt(rule, "{job}")
         self.log = lambda rule: launch.log(rule, "{job}")
-        self.targets = [self._receipt_of(name) for name in list(jobs)[-1:]]
-        self.threads = self._lookup("threads")
-        self.command = self._lookup("command")
-        self.steps = self._lookup("steps")
-        self.resources = {name: self._lookup(name) for name in ("mem_mb", "runtime")}
+        self.targets = [self._receipt_of(job.name) for job in jobs[-1:]]
+        self.threads = self._lookup(lambda job: job.resources.threads * job.resources.local_ranks)
+        self.command = self._lookup(self._command)
+        self.steps = self._lookup(lambda job: job.label)
+        asked = {job.name: self._asked(job) for job in jobs}
+        # A resource that no job names is left to Snakemake's default-resources.
+        self.resources: dict[str, Any] = {
+            name: self._lookup(lambda job, name=name: asked[job.name].get(name))
+            for name in sorted({name for resources in asked.values() for name in resources})
+        }
+        if "mpi" in self.resources:
+            self.resources["cpus_per_task"] = self._cpus_per_task
 
     def parents(self, wildcards: Any) -> list[str]:
-        return [self._receipt_of(name) for name in self._jobs[wildcards.job]["parents"]]
+        return [self._receipt_of(name) for name in self._jobs[wildcards.job].parents]
+
+    def started(self, workflow: Any) -> None:
+        # --until has chosen its jobs by now. Left on, it would stop at the first of a rule's jobs
+        # where one follows another, as in a start from MNLI.
+        workflow.dag.untilrules.clear()
 
     def succeeded(self) -> None:
-        if self.targets and (self._launch.workdir / self.targets[0]).exists():
+        last = [self._launch.workdir / self._receipt_of(name) for name in list(self._jobs)[-1:]]
+        if last and last[0].exists() and self.supervisor:
             show_results(self._launch.workdir)
 
     def failed(self) -> None:
+        if self.supervisor and self.supervisor.interrupted:
+            log.info("Stopped. Saved work is kept: the same command goes on from here.")
+            sys.exit(_INTERRUPTED)
         if show_failures(self._launch):
             sys.exit(2)
 
+    def _asked(self, job: Job) -> dict[str, int | str]:
+        resources = job.resources
+        asked: dict[str, int | str] = {
+            "mem_mb": resources.memory_mb,
+            "runtime": math.ceil(resources.time_seconds / 60),
+        }
+        if self._profile.scheduler == "slurm":
+            return asked | slurm.plugin_resources(resources, self._profile.settings.gpu_type)
+        return asked | ({"gpu": resources.gpus} if resources.gpus else {})
+
+    def _cpus_per_task(self, wildcards: Any, threads: int) -> int | None:
+        resources = self._jobs[wildcards.job].resources
+        return max(1, threads // resources.local_ranks) if resources.nodes > 1 else None
+
+    def _command(self, job: Job) -> str:
+        words = ["bash", str(self._launch.script_path(job.name))]
+        if self._groups and job.resources.gpus:
+            count, groups = str(job.resources.gpus), json.dumps(self._groups)
+            words[:0] = [sys.executable, "-P", "-m", cards.__name__, count, groups]
+        return shlex.join(words)
+
     def _receipt_of(self, name: str) -> str:
-        return self._launch.receipt(self._jobs[name]["rule"], name)
+        return self._launch.receipt(self._jobs[name].rule, name)
 
-    def _lookup(self, field: str) -> Callable[[Any], Any]:
-        return lambda wildcards: self._jobs[wildcards.job][field]
+    def _lookup(self, value_of: Callable[..., Any]) -> Callable[[Any], Any]:
+        return lambda wildcards: value_of(self._jobs[wildcards.job])
 
 
-def open_workflow(workflow: Any, config: dict[str, Any]) -> Workflow:
-    """Plan the study. A cluster job parses the Snakefile again, and reads the frozen plan."""
-    if frozen := config.get(FROZEN_KEY):
-        return Workflow(Launch(Path(frozen["workdir"]), frozen["id"]), frozen["jobs"])
+def open_workflow(workflow: Any) -> Workflow:
+    """Plan the study, and check that the profile can run it. `workflow` is Snakemake's."""
     _log_to_stderr()
     if any(level.name == "PROGRESS" for level in workflow.output_settings.quiet or ()):
         # --quiet leaves in a line or two for each turn of the scheduler.
@@ -80,6 +125,8 @@ def open_workflow(workflow: Any, config: dict[str, Any]) -> Workflow:
     except UserError as error:
         print(f"makelm: {error}", file=sys.stderr, flush=True)
         sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
 
 
 def _plan(workflow: Any) -> Workflow:
@@ -87,7 +134,7 @@ def _plan(workflow: Any) -> Workflow:
     workdir = Path(str(options.get("workdir", "."))).expanduser().resolve()
     if workflow.overwrite_workdir and workdir != Path.cwd():
         raise UserError("--directory and the workdir differ. Give only the workdir.")
-    profile = read_profile(_profile_folder())
+    profile = _read_profile()
     graph = build_graph(Path(options["study"]), workdir)
     for name in profile.unused_resources(graph):
         log.warning("Warning: the profile has resources for '%s', which this study lacks.", name)
@@ -95,38 +142,32 @@ def _plan(workflow: Any) -> Workflow:
     only_looking = workflow.output_settings.dryrun or _only_prints()
     if not only_looking:
         _held.enter_context(workdir_lock(workdir))
+        await_earlier_jobs(workdir)
     plan = make_plan(graph, Store(workdir), _redo(options))
-    jobs = make_jobs(plan, profile, _cores(workflow))
+    check_profile(plan, profile)
+    asked = requests(plan, profile)
+    groups = [] if only_looking else find_cards(profile, asked)
+    jobs = make_jobs(plan, profile, _capacity(workflow, profile, groups))
     launch = Launch.new(workdir)
-    summaries = {job.name: _summary(job, launch, profile) for job in jobs}
-    if not only_looking:
+    opened = Workflow(launch, jobs, profile, groups)
+    if only_looking:
+        return opened
+    if not jobs:
         record_study(plan)
-        if jobs:
-            log.info(
-                "%d of %d steps to run, in %d jobs.", len(plan.todo), len(graph.steps), len(jobs)
-            )
-            make_way(plan)
-            launch.freeze(jobs, summaries)
-            # Cluster jobs get this list as their --configfiles.
-            workflow.config_settings.configfiles = [launch.plan_path]
-        else:
-            log.info("Nothing to run: every step is stored.")
-            show_results(workdir)
-    return Workflow(launch, summaries)
-
-
-def _summary(job: Job, launch: Launch, profile: Profile) -> dict[str, Any]:
-    names = [step.name for step in job.steps]
-    worker = [sys.executable, "-P", "-m", "makelm.launch.worker", str(launch.folder), job.name]
-    return {
-        "rule": job.rule,
-        "parents": job.parents,
-        "steps": names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else ""),
-        "command": shlex.join(worker),
-        "threads": job.resources.threads,
-        "mem_mb": job.resources.memory_mb,
-        "runtime": math.ceil(job.resources.time_seconds / 60),
-    }
+        log.info("Nothing to run: every step is stored.")
+        show_results(workdir)
+        return opened
+    check_scheduler(profile, asked)
+    site = prepare_site(profile, workdir, groups)
+    if groups:
+        workflow.register_resource("gpu", sum(map(len, groups)))
+    log.info("%d of %d steps to run, in %d jobs.", len(plan.todo), len(graph.steps), len(jobs))
+    record_study(plan)
+    make_way(plan)
+    launch.freeze(jobs)
+    opened.supervisor = Supervisor(site, launch, jobs)
+    supervise(opened.supervisor)
+    return opened
 
 
 def _options(workflow: Any) -> dict[str, Any]:
@@ -172,6 +213,15 @@ def _only_prints() -> bool:
     )
 
 
+def _read_profile() -> Profile:
+    names = ("executor", "slurm_array_jobs", "groups", "immediate_submit")
+    given = {flag.replace("_", "-"): getattr(_arguments(), flag, None) for flag in names}
+    # A plugin's flag that is not given holds a placeholder object.
+    kinds = (str, list, bool)
+    flags = {key: value for key, value in given.items() if value and isinstance(value, kinds)}
+    return read_profile(_profile_folder(), flags)
+
+
 def _profile_folder() -> Path | None:
     from snakemake.cli import get_profile_dir
 
@@ -183,10 +233,12 @@ def _profile_folder() -> Path | None:
     return Path(found[0]).resolve() if found else None
 
 
-def _cores(workflow: Any) -> int:
+def _capacity(workflow: Any, profile: Profile, groups: cards.Groups) -> Capacity:
     settings = workflow.resource_settings
+    if profile.scheduler != "local":
+        return Capacity(settings.nodes or 1, is_cluster=True)
     cores = settings.cores if isinstance(settings.cores, int) else None
-    return int(cores or settings.nodes or 1)
+    return Capacity(int(cores or settings.nodes or 1), cards=groups)
 
 
 def _log_to_stderr() -> None:

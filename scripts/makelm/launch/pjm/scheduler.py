@@ -4,8 +4,7 @@ import hashlib
 import re
 import shutil
 import subprocess
-import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -32,11 +31,6 @@ class State(Enum):
     @property
     def live(self) -> bool:
         return self in (State.WAITING, State.HELD, State.RUNNING)
-
-    @property
-    def interrupted(self) -> bool:
-        """The job was stopped through no fault of its own, so another may continue it."""
-        return self in (State.TIMED_OUT, State.PREEMPTED, State.NODE_FAILED)
 
 
 @dataclass(frozen=True)
@@ -65,9 +59,9 @@ def save_script(text: str, job: Job) -> Path:
     return path
 
 
-def submit(site: Pjm, job: Job, command: Sequence[str], setup: Sequence[str] = ()) -> str:
-    """Submit `command`, to run in the current folder, and return the job id."""
-    script = save_script(render(site, job, command, setup), job)
+def submit(site: Pjm, job: Job, body: str) -> str:
+    """Submit Bash code, to run in the current folder, and return the job id."""
+    script = save_script(render(site, job, body), job)
     _, answer = _call("pjsub", *log_options(site, job), *site.args, str(script))
     # pjsub's exit status on errors is undocumented: only this line proves a submission.
     if accepted := re.search(r"PJM 0000 pjsub Job (\d+) submitted", answer):
@@ -97,15 +91,13 @@ def status(job_id: str, history_days: int = 3) -> Status:
     return Status(State.UNKNOWN if is_down else State.UNLISTED, trouble)
 
 
-def settled_status(
-    job_id: str, history_days: int = 3, pauses: Sequence[float] = (1, 2, 4, 8, 15, 30)
-) -> Status:
-    """As `status`, but asks again after each pause while the job is between the two lists."""
-    for pause in pauses:
-        if (found := status(job_id, history_days)).state is not State.UNLISTED:
-            return found
-        time.sleep(pause)
-    return status(job_id, history_days)
+def live(job_ids: Collection[str]) -> set[str]:
+    """Those that wait or run."""
+    found = {job_id: status(job_id) for job_id in job_ids}
+    for answer in found.values():
+        if answer.state is State.UNKNOWN:
+            raise UserError(f"{answer.detail}. Try again when PJM answers.")
+    return {job_id for job_id, answer in found.items() if answer.state.live}
 
 
 def read_row(row: Sequence[str]) -> Status:
@@ -128,7 +120,7 @@ def read_row(row: Sequence[str]) -> Status:
     return Status(_END_STATES.get(end_code, State.FAILED), detail)
 
 
-def cancel(job_ids: Sequence[str]) -> None:
+def cancel(job_ids: Collection[str]) -> None:
     """Ask PJM to delete jobs, which takes a moment. Those that have ended already are no error."""
     if not job_ids:
         return
@@ -140,7 +132,7 @@ def cancel(job_ids: Sequence[str]) -> None:
             raise UserError(f"pjdel did not delete job {job_id}: {answer.strip()}")
 
 
-def _check_ids(job_ids: Sequence[str]) -> None:
+def _check_ids(job_ids: Collection[str]) -> None:
     for job_id in job_ids:
         if not re.fullmatch(r"[0-9]+", job_id):
             raise UserError(f"'{job_id}' is no PJM job id, which is a number.")

@@ -1,8 +1,6 @@
 """A PJM site's settings, and the job script that they and one job's needs make."""
 
 import re
-import shlex
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -74,8 +72,8 @@ def job_name(name: str) -> str:
     return (name if name[:1].isalpha() else f"j{name}")[:63]
 
 
-def render(site: Pjm, job: Job, command: Sequence[str], setup: Sequence[str] = ()) -> str:
-    """The script that runs `setup` (lines of shell; a failing one ends the job), then `command`."""
+def render(site: Pjm, job: Job, body: str) -> str:
+    """The job's directives, and then `body`, which is Bash."""
     minutes, seconds = divmod(job.seconds, 60)
     queue = {"rscunit": site.rscunit, "rscgrp": site.rscgrp}
     limits = [",".join(f"{name}={value}" for name, value in queue.items() if value)]
@@ -90,8 +88,7 @@ def render(site: Pjm, job: Job, command: Sequence[str], setup: Sequence[str] = (
     lines = ["#!/bin/bash", *(f"#PJM {directive}" for directive in directives)]
     # At the limit every process gets SIGXCPU. Wrappers inherit this trap and outlive it, so that a
     # trainer with a handler of its own can finish its checkpoint before SIGKILL.
-    lines += ["trap '' XCPU", "set -e", *setup, f"exec {shlex.join(command)}"]
-    return "\n".join(lines) + "\n"
+    return "\n".join([*lines, "trap '' XCPU", body])
 
 
 def log_options(site: Pjm, job: Job) -> list[str]:
