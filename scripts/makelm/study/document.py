@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from makelm.errors import UserError
+from makelm.study.placeholders import find_placeholders
 
 Address = tuple[str | int, ...]
 
@@ -56,13 +57,21 @@ class Document:
 
 def read_document(path: Path) -> Document:
     path = path.absolute()
-    text = _read_text(path)
+    document = parse_document(path, read_small_file(path))
+    if open_places := [
+        f"{document.place(address)}: {wanted}"
+        for address, wanted in find_placeholders(document.data)
+    ]:
+        raise UserError("\n".join(["replace each FILL_IN with a value:", *open_places]))
+    return document
+
+
+def parse_document(path: Path, text: str) -> Document:
     try:
-        root = yaml.compose(text, Loader=yaml.BaseLoader)
+        root = _compose(path, text)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        cure = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
-        raise UserError(f"{path}:{line}: not valid YAML: {error.problem}.{cure}") from None
+        raise UserError(f"{path}:{line}: not valid YAML: {error.problem}.") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{path}: not valid YAML: {error}") from None
     reader = _Reader(path)
@@ -72,7 +81,30 @@ def read_document(path: Path) -> Document:
     return Document(path, data, reader.lines)
 
 
-def _read_text(path: Path) -> str:
+class _TabsAsSpaces(yaml.BaseLoader):
+    """Lets a tab separate words. Within a value it stays a tab."""
+
+    def peek(self, index: int = 0) -> str:
+        char: str = super().peek(index)  # type: ignore[no-untyped-call]
+        return " " if char == "\t" else char
+
+
+def _compose(path: Path, text: str) -> yaml.Node | None:
+    try:
+        return yaml.compose(text, Loader=yaml.BaseLoader)  # type: ignore[no-any-return]
+    except yaml.scanner.ScannerError:
+        if "\t" not in text:
+            raise
+    tabbed = re.search(r"^ *\t[ \t]*[^\s#]", text, re.MULTILINE)
+    if tabbed and re.search(r"^ [ \t]*[^\s#]", text, re.MULTILINE):
+        line = text.count("\n", 0, tabbed.start()) + 1
+        cure = "Indent with spaces, not tabs."
+        raise UserError(f"{path}:{line}: tabs and spaces mix, so the nesting is unclear. {cure}")
+    text = re.sub(r"^\t+", lambda tabs: tabs[0].expandtabs(), text, flags=re.MULTILINE)
+    return yaml.compose(text, Loader=_TabsAsSpaces)  # type: ignore[no-any-return]
+
+
+def read_small_file(path: Path) -> str:
     try:
         with path.open("rb") as handle:
             raw = handle.read(MAX_BYTES + 1)
@@ -111,7 +143,11 @@ class _Reader:
             for pattern, convert in _SCALARS:
                 if pattern.fullmatch(node.value):
                     return convert(node.value)
-        return node.value
+        try:
+            # JSON spells some characters as two halves, which PyYAML leaves apart.
+            return node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeDecodeError:
+            raise self.fail(node, "a \\u escape spells half of a character. Remove it.") from None
 
     def read_mapping(self, node: yaml.Node, address: Address, depth: int) -> dict[str, Any]:
         mapping: dict[str, Any] = {}

@@ -1,0 +1,1 @@
+"""Turns other tools' job files into a study and a profile."""
