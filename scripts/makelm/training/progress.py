@@ -58,6 +58,6 @@ class Progress:
             )  # fmt: skip
 
     def close(self, outcome: str) -> None:
-        """Training has ended: `finished`, `diverged` or `failed`. Scores may still be recorded."""
+        """Training has ended; see `Tracker.finish`. Scores may still be recorded."""
         if self._active:
             self._relay.send("close", outcome=outcome)

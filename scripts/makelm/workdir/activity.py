@@ -11,6 +11,7 @@ from makelm.errors import UserError
 from makelm.files import is_locked, read_json
 from makelm.launch.jobs import Job
 from makelm.launch.launch import Launch, workdir_lock_path
+from makelm.launch.submitted import recorded
 from makelm.store.store import Store
 from makelm.study.steps import Stored
 
@@ -26,6 +27,15 @@ class StudyRecord:
     steps: dict[Stored, str]
     """Each with its name."""
     time: float
+
+
+@dataclass(frozen=True)
+class ClusterJob:
+    """Submitted, and not yet seen to end."""
+
+    launch: str
+    scheduler: str
+    id: str
 
 
 def open_store(workdir: Path) -> Store:
@@ -57,10 +67,19 @@ def launches(store: Store) -> list[Launch]:
 
 
 def jobs_of(launch: Launch) -> list[Job]:
+    """Empty only if they can't be read: a launch without jobs is never frozen."""
     try:
         return [launch.read_job(path.stem) for path in (launch.folder / "jobs").glob("*.json")]
     except ValueError:
         return []  # Frozen by another release.
+
+
+def cluster_jobs(store: Store) -> list[ClusterJob]:
+    return [
+        ClusterJob(path.parents[1].name, scheduler, job_id)
+        for scheduler, paths in recorded(store.workdir).items()
+        for job_id, path in paths.items()
+    ]
 
 
 def launcher(store: Store) -> str | None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,7 +12,14 @@ from makelm.launch.launch import Launch
 from makelm.store.store import MANIFEST, Store, remove
 from makelm.study.builder import every_step
 from makelm.study.steps import STAGES, Stored
-from makelm.workdir.activity import StudyRecord, is_running, jobs_of, launches, study_records
+from makelm.workdir.activity import (
+    StudyRecord,
+    cluster_jobs,
+    is_running,
+    jobs_of,
+    launches,
+    study_records,
+)
 from makelm.workdir.usage import size_of, used_by_results, used_by_steps, with_linked_trials
 
 # Only what bears a name that makelm gave is removed: the workdir is often the user's own folder.
@@ -31,6 +39,8 @@ class Unused:
 class Garbage:
     kept: list[StudyRecord]
     forgotten: list[StudyRecord]
+    also_kept: list[Path] = field(default_factory=list)
+    """Study files in the workdir that have not run there."""
     unused: list[Unused] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     """Why it can't be told what is unused, so that nothing is."""
@@ -39,19 +49,24 @@ class Garbage:
 def find_garbage(store: Store, forget: Collection[Path] = ()) -> Garbage:
     garbage = _sort_studies(store, forget)
     used = _used_by_studies(store, garbage) | used_by_results(store)
-    garbage.doubts += _shared_stages(store)
-    if garbage.doubts:
-        return garbage
+    used |= _used_by_files_here(store, garbage)
     running = {step.key for step in store.stored() if is_running(store, step)}
     # Cluster jobs outlive their launcher, and may belong to a study that was edited since.
-    idle = []
+    idle, submitted = [], {job.launch for job in cluster_jobs(store)}
     for launch in launches(store):
-        needed = _used_by_launch(store, launch) if running else set()
-        if needed & running:
+        needed = _used_by_launch(store, launch) if running or submitted else set()
+        if launch.id in submitted and not needed:
+            garbage.doubts.append(f"{launch.relative} has cluster jobs, and can't be read.")
+        elif needed & running or launch.id in submitted:
             used |= needed
-        else:
+        elif needed or not running:
             idle.append(launch)
-    used = with_linked_trials(store, used | running)
+    garbage.doubts += _shared_stages(store)
+    if strays := running - used:
+        garbage.doubts.append(f"the running step {min(strays)} is of no known study. Wait for it.")
+    if garbage.doubts:
+        return garbage
+    used = with_linked_trials(store, used)
     for step in store.stored():
         if step.key not in used and re.fullmatch(_KEY, step.key):
             _add(garbage, store.folder(step), _describe(store, step), step)
@@ -112,6 +127,18 @@ def _used_by_studies(store: Store, garbage: Garbage) -> set[str]:
                 f"what {record.config} needs can't be told. {error}\n  Mend it; or, if it has "
                 f"moved, run it from its new place, then add: --forget {record.config}"
             )
+    return used
+
+
+def _used_by_files_here(store: Store, garbage: Garbage) -> set[str]:
+    """A study file that lies in the workdir counts even if it never ran under that name."""
+    recorded = {record.config.resolve() for record in (*garbage.kept, *garbage.forgotten)}
+    used: set[str] = set()
+    for path in sorted((*store.workdir.glob("*.yaml"), *store.workdir.glob("*.yml"))):
+        if path.resolve() not in recorded:
+            with suppress(UserError):  # Some other YAML.
+                used |= used_by_steps(store, every_step(path, store.workdir).values())
+                garbage.also_kept.append(path)
     return used
 
 

@@ -9,7 +9,15 @@ from makelm.store.damage import recorded_damage
 from makelm.store.store import DIVERGED, FAILURE, LOG, MANIFEST, PROGRESS, Store
 from makelm.study.builder import build_graph
 from makelm.study.steps import Stored
-from makelm.workdir.activity import is_running, jobs_of, launcher, launches, study_records
+from makelm.workdir.activity import (
+    ClusterJob,
+    cluster_jobs,
+    is_running,
+    jobs_of,
+    launcher,
+    launches,
+    study_records,
+)
 
 STATES = ("done", "running", "queued", "failed", "stopped", "not started")
 
@@ -31,6 +39,7 @@ class StepStatus:
 class Status:
     study: str
     launcher: str | None
+    cluster_jobs: list[ClusterJob]
     steps: list[StepStatus]
 
 
@@ -50,7 +59,7 @@ def read_status(store: Store, config: Path | None) -> Status:
     if all(step.state == "done" for step in found if step.stage == "report"):
         # What is missing from a finished study is not needed, or another study's business.
         found = [step for step in found if step.state != "not started" or step.detail]
-    return Status(str(config), holder, found)
+    return Status(str(config), holder, cluster_jobs(store), found)
 
 
 class _Reader:

@@ -38,8 +38,8 @@ def collect(arguments: argparse.Namespace) -> None:
     store = open_store(arguments.workdir)
     with workdir_lock(store.workdir) if arguments.delete else nullcontext():
         garbage = find_garbage(store, arguments.forget)
-        for record in garbage.kept:
-            log.info("Keeping what %s uses.", record.config)
+        for config in (*(record.config for record in garbage.kept), *garbage.also_kept):
+            log.info("Keeping what %s uses.", config)
         for doubt in garbage.doubts:
             log.warning("Warning: keeping everything, since %s", doubt)
         for item in garbage.unused:

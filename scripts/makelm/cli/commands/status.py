@@ -45,6 +45,10 @@ def _as_text(found: "Status") -> str:
 
     launch = f"a run is going ({found.launcher})" if found.launcher else "no run is going"
     lines = [f"{found.study}: {launch}"]
+    if jobs := found.cluster_jobs:
+        ids = " ".join(job.id for job in jobs[:_MAX_LISTED]) + " ..." * (len(jobs) > _MAX_LISTED)
+        whose = "submitted" if found.launcher else "left by an earlier run, and maybe still going"
+        lines.append(f"{jobs[0].scheduler} jobs {whose}: {ids}")
     for stage in STAGES:
         steps = [step for step in found.steps if step.stage == stage]
         counts = Counter(step.state for step in steps)

@@ -17,7 +17,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExport
 from opentelemetry.trace import StatusCode, set_span_in_context
 
 from makelm import __version__
-from makelm.training.tracking.tracker import Point, TrackedRun, Tracker
+from makelm.training.tracking.tracker import FAILURES, Point, TrackedRun, Tracker
 
 _TIMEOUT_SECONDS = 3
 _METRIC_INTERVAL_MILLISECONDS = 5000
@@ -78,7 +78,7 @@ class Telemetry(Tracker):
 
     def finish(self, outcome: str, time: float) -> None:
         self._span.set_attribute("makelm.outcome", outcome)
-        self._span.set_status(StatusCode.OK if outcome == "finished" else StatusCode.ERROR)
+        self._span.set_status(StatusCode.ERROR if outcome in FAILURES else StatusCode.OK)
         self._span.end(_nanoseconds(time))
 
     def shut_down(self) -> None:

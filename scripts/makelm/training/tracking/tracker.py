@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
+FAILURES = ("diverged", "failed")
+
 Point = dict[str, float]
 """`step`, `tokens`, `seconds`, and what was measured there."""
 
@@ -29,7 +31,7 @@ class Tracker(ABC):
 
     @abstractmethod
     def finish(self, outcome: str, time: float) -> None:
-        """`outcome` is `finished`, `diverged` or `failed`."""
+        """`outcome` is `finished`, `paused` (at a time limit), `diverged` or `failed`."""
 
     def log(self, level: str, text: str, time: float) -> None:  # noqa: B027 (optional)
         """A line of the run's log."""
