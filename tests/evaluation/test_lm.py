@@ -16,7 +16,10 @@ from makelm.data.token_stream import TokenStream
 from makelm.errors import UserError
 from makelm.evaluation.lm.windows import Windows
 
-TEXTS = ["the cat likes green apples.", "naïve café, 東京 — a dog finds the great river. " * 2 + "End"]
+TEXTS = [
+    "the cat likes green apples.",
+    "naïve café, 東京 — a dog finds the great river. " * 2 + "End",
+]
 ARMS = {
     "whole": {"window": 128},
     "sliding": {"window": 16, "stride": 5},

@@ -16,8 +16,13 @@ class HeadLoss(nn.Module):
         super().__init__()
         self.weight, self.bias = output.weight, output.bias
 
-    def forward(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """The summed loss of (rows, width) states, and each row's loss without a gradient."""
+    def forward(
+        self, hidden: Tensor, targets: Tensor, shares: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The summed loss of (rows, width) states, and each row's loss without a gradient.
+
+        `shares` weights the rows in the sum.
+        """
         device = hidden.device.type
         dtype = (
             torch.get_autocast_dtype(device)
@@ -25,8 +30,8 @@ class HeadLoss(nn.Module):
             else self.weight.dtype
         )
         with torch.autocast(device, enabled=False):
-            arguments = (hidden, self.weight, self.bias, targets, dtype, torch.is_grad_enabled())
-            total, each = _Fused.apply(*arguments)  # type: ignore[no-untyped-call]
+            arguments = (hidden, self.weight, self.bias, targets, shares, dtype)
+            total, each = _Fused.apply(*arguments, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
         return total, each
 
 
@@ -36,7 +41,7 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor,
-        dtype: torch.dtype, with_gradients: bool,
+        shares: Tensor | None, dtype: torch.dtype, with_gradients: bool,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         exact = torch.promote_types(dtype, torch.float32)
         wanted = [with_gradients and needed for needed in ctx.needs_input_grad[:3]]
@@ -49,18 +54,20 @@ class _Fused(torch.autograd.Function):
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         losses = torch.empty(len(hidden), dtype=exact, device=hidden.device)
         size = max(_MIN_CHUNK_ROWS, _CHUNK_LOGITS.get(hidden.device.type, 0) // len(weight))
+        # One buffer for all chunks: the kernel would clear each new one, page by page.
+        buffer = hidden.new_empty(min(size, len(hidden)), len(weight))
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             states, wanted_ids = hidden[rows], targets[rows, None]
-            logits = nn.functional.linear(
-                states, weight, None if bias is None else bias.to(dtype)
-            ).to(exact)
+            logits = _project(states, weight, bias, buffer[: len(states)]).to(exact)
             log_probabilities = torch.log_softmax(logits, -1, out=logits)
             losses[rows] = -log_probabilities.gather(1, wanted_ids)[:, 0]
             if not any(wanted):
                 continue
             slopes = log_probabilities.exp_()
             slopes.scatter_(1, wanted_ids, slopes.gather(1, wanted_ids) - 1)
+            if shares is not None:
+                slopes *= shares[rows, None]
             if d_bias is not None:
                 d_bias += slopes.sum(0)
             slopes = slopes.to(dtype)
@@ -72,7 +79,7 @@ class _Fused(torch.autograd.Function):
                 d_weight += slopes.T @ states
         ctx.gradients = (d_hidden, d_weight, d_bias)
         ctx.mark_non_differentiable(losses)
-        return losses.sum(), losses
+        return (losses if shares is None else losses * shares).sum(), losses
 
     @staticmethod
     def backward(ctx: Any, d_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
@@ -81,4 +88,10 @@ class _Fused(torch.autograd.Function):
             for gradient, dtype in zip(ctx.gradients, ctx.dtypes, strict=True)
         ]
         del ctx.gradients
-        return (*gradients, None, None, None)
+        return (*gradients, None, None, None, None)
+
+
+def _project(states: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
+    if bias is None:
+        return torch.mm(states, weight.T, out=out)
+    return torch.addmm(bias.to(out.dtype), states, weight.T, out=out)

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from makelm.data.sentence_tokenizers import TokenizerPair
 from makelm.data.sequences import Sequences
@@ -36,22 +35,19 @@ class Autoencoding(Objective):
         self.head_loss = HeadLoss(model.decoder.get_output_embeddings())
 
     def reconstruct(
-        self, batch: Tensors, latents: Tensor, *, gradient_by_sentence: bool = False
+        self, batch: Tensors, latents: Tensor, shares: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """For latents of (draws, sentences, size): the summed loss, and (draws, sentences) losses.
 
-        Those have a gradient only on request, since that takes the full logits.
+        Only the sum has a gradient. `shares` weights the sentences in it.
         """
         ids, slots, draws = batch["decoder_ids"], batch["slots"], len(latents)
         states = self.model.decode(latents.flatten(0, 1), ids[:, :-1].repeat(draws, 1))
         scored = states.view(draws, -1, states.shape[-1]).index_select(1, slots).flatten(0, 1)
         targets = ids[:, 1:].flatten()[slots].repeat(draws)
-        if gradient_by_sentence:
-            logits = self.model.decoder.lm_head(scored).float()
-            each = functional.cross_entropy(logits, targets, reduction="none")
-            total = each.sum()
-        else:
-            total, each = self.head_loss(scored, targets)
+        if shares is not None:
+            shares = shares[slots // (ids.shape[1] - 1)].repeat(draws)
+        total, each = self.head_loss(scored, targets, shares)
         table = each.new_zeros(draws, ids[:, 1:].numel()).index_copy(1, slots, each.view(draws, -1))
         return total, table.view(draws, len(ids), -1).sum(2)
 
@@ -67,15 +63,16 @@ class VaeLoss(Autoencoding):
         self._beta = beta_at(self._settings.kl, position, length, timed=bool(self._settings.hours))
 
     def forward(self, batch: Tensors) -> Tensors:
-        weighted, lengths = self._settings.length_weighting, batch["lengths"]
+        lengths = batch["lengths"]
+        shares = 1 / lengths if self._settings.length_weighting else None
         mean, log_variance = self.model.encode(batch["encoder_ids"], batch["encoder_mask"])
         latents = mean + (log_variance / 2).exp() * batch["noise"]
-        total, (each,) = self.reconstruct(batch, latents[None], gradient_by_sentence=weighted)
+        total, (each,) = self.reconstruct(batch, latents[None], shares)
         kl = kl_by_dimension(mean, log_variance)
         penalty = beyond_free_bits(kl, self._settings.kl.free_bits).sum()
         return {
-            "loss": ((each / lengths).sum() if weighted else total) + self._beta * penalty,
-            "reconstruction": total.detach(),
+            "loss": total + self._beta * penalty,
+            "reconstruction": each.sum(),
             "kl": kl.detach().sum(),
             "beta": torch.full_like(total, self._beta * len(each)),
             "example_loss": (each + kl.sum(1)).detach(),
