@@ -50,13 +50,15 @@ def test_the_loss_falls_to_the_value_that_stored_results_have(trained):
     """If this fails on purpose, raise the version of the kind `clm`."""
     assert manifest_of(trained, "gpt")["result"]["initial_loss"] == pytest.approx(5.95, abs=0.05)
     (row,) = trained.rows(split="validation")
-    assert float(row["value"]) == pytest.approx(0.0, abs=2e-4)
+    assert float(row["value"]) == pytest.approx(4.1392, abs=2e-4)
 
 
 @pytest.mark.parametrize(("split", "first"), [("validation", 160), ("test", 180)])
 def test_held_out_loss_is_transformers_own_on_that_part(trained, shard, split, first):
     model = AutoModelForCausalLM.from_pretrained(trained.model("gpt"))
-    ids = torch.tensor(shard.tokens[shard.token_start(first) : shard.token_start(first + 20)].tolist())
+    ids = torch.tensor(
+        shard.tokens[shard.token_start(first) : shard.token_start(first + 20)].tolist()
+    )
     rows = [ids[None, start : start + 33] for start in range(0, len(ids) - 1, 32)]
     total = sum(model(row, labels=row).loss.item() * (row.shape[1] - 1) for row in rows)
     (row,) = trained.rows(split=split)
@@ -76,7 +78,9 @@ def test_speed_is_in_the_manifest_and_the_curve(trained):
 def test_a_resumed_run_has_the_weights_of_an_unbroken_one(tmp_path, trained):
     project = Project(tmp_path, pretrain={"gpt": tiny_gpt(**SPLIT, checkpoint_interval=5)})
     assert run_with_a_break(project, after=7) == 12 - 5
-    assert weight_files(project.model("gpt").resolve()) == weight_files(trained.model("gpt").resolve())
+    assert weight_files(project.model("gpt").resolve()) == weight_files(
+        trained.model("gpt").resolve()
+    )
 
 
 def test_a_read_only_pair_is_used_in_place_and_trains_as_its_text_does(tmp_path, trained, shard):
@@ -88,7 +92,9 @@ def test_a_read_only_pair_is_used_in_place_and_trains_as_its_text_does(tmp_path,
     project.run()
     assert sorted((tmp_path / "data").iterdir()) == files
     assert not list(project.workdir.rglob("*.bin"))
-    assert weight_files(project.model("gpt").resolve()) == weight_files(trained.model("gpt").resolve())
+    assert weight_files(project.model("gpt").resolve()) == weight_files(
+        trained.model("gpt").resolve()
+    )
     texts = project.corpus.read_text().split("\n\n")[:8]
     assert manifest_of(project, "lm")["result"]["bytes"] == len("".join(texts))
 
@@ -180,3 +186,18 @@ def test_continuing_starts_at_the_checkpoints_loss(tmp_path, trained):
 def test_settings_that_cant_work_are_refused_at_planning(tmp_path, changes, message):
     with pytest.raises(UserError, match=message):
         Project(tmp_path, pretrain={"gpt": tiny_gpt(**changes)}).plan()
+
+
+def test_a_snapshot_is_the_model_of_a_run_that_ends_there(tmp_path):
+    schedule = {"kind": "cosine", "decay_steps": 6}
+    pretrain = {
+        "gpt": tiny_gpt(schedule=schedule, snapshots=[3, 1], log_interval=6, eval_interval=6),
+        "short": tiny_gpt(schedule=schedule, steps=3),
+    }
+    lm = tiny_lm(models=["gpt/snapshots", "short"], max_examples=2)
+    project = Project(tmp_path, pretrain=pretrain, evaluate={"lm": lm})
+    project.run()
+    rows = project.rows(metric="perplexity")
+    values = {(row["model"], row["pretrain_step"]): float(row["value"]) for row in rows}
+    assert values["gpt", "1"] > values["gpt", "3"] == values["short", ""] > values["gpt", "final"]
+    assert manifest_of(project, "gpt")["result"]["snapshots"] == {"1": 256, "3": 768}

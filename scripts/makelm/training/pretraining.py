@@ -78,15 +78,17 @@ def run_pretraining(
         else _TIMED_EVAL_INTERVAL
     )
     interval = settings.eval_interval or min(_MAX_EVAL_INTERVAL, usual)
+    snapshots = settings.snapshots or ()
 
     def validate(loop: Loop) -> None:
-        if loop.state.step % interval == 0 and not loop.finished:
+        step = loop.state.step
+        if (step % interval == 0 or step in snapshots) and not loop.finished:
             loss, _ = held_out[0].measure(engine, settings.batch_size)
             loop.state.kept.setdefault("initial_loss", loss)
             _record(loop, loss)
 
     def snapshot(loop: Loop) -> None:
-        if loop.state.step in (settings.snapshots or ()):
+        if loop.state.step in snapshots:
             weights, folder = engine.weights(), context.scratch / f"snapshot-{loop.state.step}"
             if engine.is_leader:
                 remove(folder)
@@ -105,7 +107,7 @@ def run_pretraining(
     context.measurements.update(reached := speed(context.measurements, rate))
     log.info("%s: trained at %s tokens/s%s", context.name, f"{rate:,.0f}", describe_speed(reached))
     save(weights, context.folder / "model")
-    for step in settings.snapshots or ():
+    for step in snapshots:
         # Copied, not moved: until the manifest exists, a restart needs them where they are.
         shutil.copytree(context.scratch / f"snapshot-{step}", context.folder / f"snapshot-{step}")
     scores = []
@@ -118,12 +120,15 @@ def run_pretraining(
         scores += make_scores(
             examples.split, {"loss": loss}, len(examples.samples), examples.fingerprint()
         )
+    tokens_at = {point["step"]: point["tokens"] for point in state.history}
+    seen = {"snapshots": {str(step): tokens_at[step] for step in sorted(snapshots)}}
     return {
         "status": "ok",
         "scores": scores,
         "initial_loss": state.kept["initial_loss"],
         "steps": state.step,
         "tokens": state.tokens,
+        **(seen if snapshots else {}),
         "epochs": state.step / feed.steps_per_epoch,
         "parameters": parameters,
         "corpora": [context.input_results.get(role, {}) for role in context.roles("corpus")],
