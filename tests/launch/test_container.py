@@ -24,7 +24,7 @@ def program(tmp_path, monkeypatch):
     """Makes a shell script the only container runtime on PATH."""
     folder = tmp_path / "bin"
     folder.mkdir()
-    for name in ("bash", "env", "cp", "ls", "cat"):
+    for name in ("bash", "env", "cp", "ls", "cat", "sleep"):
         (folder / name).symlink_to(f"/usr/bin/{name}" if name == "env" else f"/bin/{name}")
     monkeypatch.setenv("PATH", str(folder))
 
@@ -74,7 +74,7 @@ def test_docker_runs_as_the_user_and_gets_secrets_by_name(program, monkeypatch, 
     words = subprocess.check_output(argv, text=True).splitlines()
     assert "hf_secret" not in " ".join(argv + words)
     assert {"--env=HF_TOKEN", "--gpus=all", f"--user={os.getuid()}:{os.getgid()}"} <= set(words)
-    assert (words[0], words[-3:]) == ("run", ["sha256:1", "echo", "a b"])
+    assert (words[0], words[-7], words[-2:]) == ("run", "sha256:1", ["echo", "a b"])
 
 
 def test_a_rootless_engine_keeps_its_root_which_is_the_user(program, tmp_path):

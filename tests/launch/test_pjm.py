@@ -11,8 +11,7 @@ from support.pjm import pjm  # noqa: F401
 
 from makelm.errors import UserError
 from makelm.launch.pjm import scheduler
-from makelm.launch.pjm.__main__ import main
-from makelm.launch.pjm.scheduler import State, cancel, read_row, settled_status, status
+from makelm.launch.pjm.scheduler import State, cancel, live, read_row, status
 from makelm.launch.pjm.script import Job, Pjm, job_name, mpiexec, render
 
 # ruff: noqa: F811
@@ -24,9 +23,9 @@ def submit(pjm, tmp_path, monkeypatch):
     folder.mkdir()
     monkeypatch.chdir(folder)
 
-    def submit(shell, site=None, setup=(), **needs):
+    def submit(shell, site=None, **needs):
         job = Job(**{"name": "step", "seconds": 60, "log": folder / "job.log", **needs})
-        return scheduler.submit(site or Pjm(), job, ["bash", "-c", shell], setup)
+        return scheduler.submit(site or Pjm(), job, shell)
 
     return submit
 
@@ -48,7 +47,7 @@ def test_the_script_has_every_directive_of_a_fugaku_job():
         limits={"freq": 2200},
         variables={"PJM_LLIO_GFSCACHE": "/vol0003:/vol0004"},
     )
-    script = render(site, Job("pretrain/gpt", 7325, Path("log"), 2, 4), ["true"])
+    script = render(site, Job("pretrain/gpt", 7325, Path("log"), 2, 4), "true")
     assert script.splitlines()[1:12] == [
         "#PJM -N pretrain_gpt",
         '#PJM -L "rscunit=rscunit_ft01,rscgrp=small"',
@@ -110,19 +109,12 @@ def test_hidden_columns_are_never_guessed():
         read_row(["1", "EXT", "0"])
 
 
-def test_a_job_runs_its_setup_in_a_clean_environment(submit, outcome, monkeypatch):
+def test_a_job_runs_in_a_clean_environment(submit, outcome, monkeypatch):
     monkeypatch.setenv("LOGIN_ONLY", "x")
-    shell = 'echo "[$LOGIN_ONLY] $A $B $PJM_ELAPSE_LIMIT it\'s $PWD" >&2'
-    job_id = submit(shell, Pjm(variables={"A": "a"}), ["export B=b"])
+    job_id = submit('echo "[$LOGIN_ONLY] $A $PJM_ELAPSE_LIMIT $PWD" >&2', Pjm(variables={"A": "a"}))
     assert outcome(job_id).state is State.SUCCEEDED
-    assert Path("job.log").read_text() == f"[] a b 60 it's {Path.cwd()}\n"
+    assert Path("job.log").read_text() == f"[] a 60 {Path.cwd()}\n"
     assert Path("job.log.stats").exists()
-
-
-def test_a_failing_setup_line_ends_the_job(submit, outcome):
-    found = outcome(submit("touch ran", setup=["(exit 3)"]))
-    assert str(found) == "failed (exit code 3, PC 0)"
-    assert not Path("ran").exists()
 
 
 def test_a_refusal_is_an_error_though_pjsub_exits_with_0(submit):
@@ -157,17 +149,14 @@ def test_the_elapse_limit_ends_a_job(pjm, submit, outcome):
 def test_faults_are_told_apart(pjm, submit, outcome, fault, state):
     pjm.inject(fault)
     assert outcome(submit("sleep 600")).state is state
-    assert state.interrupted == (fault != "reject")
 
 
-def test_a_held_job_is_alive_and_runs_once_released(pjm, submit, outcome, capsys):
+def test_a_held_job_is_alive_and_runs_once_released(pjm, submit, outcome):
     pjm.inject("hold")
     job_id = submit("true")
     pjm.wait(job_id, ["HLD"])
-    assert main(["status", job_id]) == 0
-    printed = capsys.readouterr()
-    assert printed.out == "running\n"
-    assert "pjrls" in printed.err
+    assert live([job_id]) == {job_id}
+    assert "pjrls" in str(status(job_id))
     subprocess.run(["pjrls", job_id], check=True)
     assert outcome(job_id).state is State.SUCCEEDED
 
@@ -181,27 +170,26 @@ def test_a_job_in_error_fails_and_leaves_the_queue(pjm, submit):
 
 
 @pytest.mark.parametrize("unknown_id_fails", [False, True])
-def test_a_job_in_neither_list_is_asked_about_again(pjm, submit, outcome, unknown_id_fails):
+def test_a_job_in_neither_list_is_told_from_an_outage(pjm, submit, outcome, unknown_id_fails):
     pjm.configure(unknown_id_fails=unknown_id_fails)
     pjm.inject("hide", polls=2)
     job_id = submit("true")
     assert outcome(job_id).state is State.UNLISTED
-    assert settled_status(job_id, pauses=[0]).state is State.SUCCEEDED
-    assert settled_status("7", pauses=[0]).state is State.UNLISTED
+    assert [status(job_id).state for _ in range(2)] == [State.UNLISTED, State.SUCCEEDED]
+    assert status("7").state is State.UNLISTED
 
 
-def test_an_outage_of_pjstat_fails_no_job(pjm, capsys):
+def test_an_outage_of_pjstat_ends_no_job(pjm):
     pjm.configure(pjstat_down=True)
-    assert main(["status", "7"]) == 0
-    printed = capsys.readouterr()
-    assert printed.out == "running\n"
-    assert "Unable to connect" in printed.err
+    assert status("7").state is State.UNKNOWN
+    with pytest.raises(UserError, match="Unable to connect"):
+        live(["7"])
 
 
 def test_cancelling_stops_a_job_and_accepts_an_ended_one(pjm, submit, outcome):
     job_id = submit("sleep 600")
     pjm.wait(job_id, ["RUN"])
-    assert main(["cancel", job_id]) == 0
+    cancel([job_id])
     assert outcome(job_id).state is State.CANCELLED
     cancel([job_id])
 
@@ -219,38 +207,7 @@ def test_the_stand_in_can_make_the_submitting_python_unusable(pjm, submit, outco
     assert outcome(submit(shlex.join([sys.executable, "-c", "pass"]))).state is State.FAILED
 
 
-def test_a_queued_job_keeps_its_own_script(pjm, submit, capsys):
-    pjm.inject("hold")
-    pjm.configure(groups=["hp1"])
-    Path("site.json").write_text(Pjm(group="hp1").model_dump_json())
-    Path("inner.sh").write_text("exit 1")
-    words = ["submit", "--site", "site.json", "--log", "logs/%j", "--minutes", "2", "inner.sh"]
-    assert main(words) == 0
-    job_id = capsys.readouterr().out.strip()
-    Path("inner.sh").write_text("exit 0")
-    assert main(words) == 0
-    capsys.readouterr()
-    Path("inner.sh").unlink()
-    subprocess.run(["pjrls", job_id], check=True)
-    job = pjm.wait(job_id)
-    assert (job["ec"], job["elapse"]) == (1, 120)
-    assert main(["status", job_id]) == 0
-    assert capsys.readouterr().out == "failed\n"
-
-
-def test_a_machine_without_pjm_says_so(monkeypatch, tmp_path, capsys):
+def test_a_machine_without_pjm_says_so(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert main(["status", "7"]) == 2
-    assert "pjstat is not on PATH" in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_snakemake_runs_a_job_through_the_commands(pjm, submit):
-    Path("Snakefile").write_text('rule one:\n output: "id"\n shell: "echo $PJM_JOBID > {output}"\n')
-    module = f"{shlex.quote(sys.executable)} -m makelm.launch.pjm"
-    command = [sys.executable, "-m", "snakemake", "--executor", "cluster-generic", "--jobs", "1"]
-    command += ["--cluster-generic-submit-cmd", f"{module} submit --log logs/{{jobid}} --minutes 5"]
-    command += ["--cluster-generic-status-cmd", f"{module} status"]
-    command += ["--cluster-generic-cancel-cmd", "pjdel"]
-    subprocess.run([*command, "--seconds-between-status-checks", "1"], check=True)
-    assert Path("id").read_text().strip() == pjm.jobs()[0]["jid"]
+    with pytest.raises(UserError, match="pjstat is not on PATH"):
+        status("7")

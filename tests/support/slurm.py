@@ -1,8 +1,6 @@
 """A real Slurm with two nodes and two fake GPUs each, in a network namespace of its own."""
 
 import os
-import shlex
-import shutil
 import stat
 import subprocess
 import tempfile
@@ -44,18 +42,12 @@ class Slurm:
     """Commands reach the cluster only through `run` and `popen`, which enter its namespace."""
 
     partition = "main"
-    snakemake_args = (
-        *("--slurm-status-command", "squeue", "--slurm-no-account"),
-        *("--slurm-init-seconds-before-status-checks", "1", "--seconds-between-status-checks", "1"),
-    )
-    """What Snakemake needs here: there is no accounting database, and tests are impatient."""
 
     def __init__(self, folder):
         self.folder, self.namespace = folder, folder.name
 
     def _inside(self, command, env):
         env = dict(os.environ if env is None else env)
-        env["PATH"] = f"{self.folder / 'bin'}:{env['PATH']}"
         env |= {"SLURM_CONF": str(self.folder / "slurm.conf"), "GLOO_SOCKET_IFNAME": "lo"}
         return ["nsenter", f"--net=/run/netns/{self.namespace}", *map(str, command)], env
 
@@ -87,18 +79,13 @@ class Slurm:
 
 def _write_files(folder):
     folder.chmod(0o755)
-    for name in ("state", "n1", "n2", "bin"):
+    for name in ("state", "n1", "n2"):
         (folder / name).mkdir()
     (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder))
     (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
     for name in ("gpu0", "gpu1"):
         os.mknod(folder / name, stat.S_IFCHR | 0o666, os.makedev(1, 3))
     subprocess.run(["mungekey", "--create", f"--keyfile={folder}/munge.key"], check=True)
-    # Snakemake's jobstep plugin removes SLURM_CONF, which real sites don't need.
-    for name in ("srun", "scontrol", "squeue", "scancel"):
-        wrapper, conf = folder / "bin" / name, shlex.quote(str(folder / "slurm.conf"))
-        wrapper.write_text(f'#!/bin/sh\nSLURM_CONF={conf} exec {shutil.which(name)} "$@"\n')
-        wrapper.chmod(0o755)
 
 
 def _stop(daemon):

@@ -70,6 +70,11 @@ def usable_groups(groups: list[list[str]]) -> Groups:
     return [group for group in usable if group]
 
 
+def command_prefix(groups: Groups, count: int) -> list[str]:
+    """The words before a command that make it wait for `count` cards, and see only them."""
+    return [sys.executable, "-P", "-m", __name__, str(count), json.dumps(groups)]
+
+
 def jobs_at_once(groups: Groups, count: int) -> int:
     """How many jobs of `count` cards fit."""
     return sum(len(group) // count for group in groups) or sum(map(len, groups)) // count

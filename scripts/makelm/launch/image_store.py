@@ -28,19 +28,23 @@ def prepare(container: Container, cache: Path, relative_to: Path = Path()) -> Im
     if not container.uses_sif:
         return _engine_image(container)
     if container.names_file:
-        sif = (relative_to / Path(os.path.expandvars(container.image)).expanduser()).resolve()
+        sif = sif_path(container, relative_to)
     else:
         sif = _pull_sif(container, cache.resolve())
     if not sif.is_file():
         raise UserError(
-            f"The image {sif} is missing, or is no file. Build it with `make containers`, "
-            "or correct `container.image` in the profile."
+            f"The image {sif} is missing, or is no file. Build it with "
+            "`make containers PROFILE=...`, or correct `container.image` in the profile."
         )
     with sif.open("rb") as handle:
         header = handle.read(48).decode("latin-1")
     if header[_SIF_MAGIC] != "SIF_MAGIC":
         raise UserError(f"{sif} is no SIF image. Build one with `make containers`.")
     return Image(str(sif), file_digest(sif, cache), _MACHINES.get(header[_SIF_MACHINE]))
+
+
+def sif_path(container: Container, relative_to: Path) -> Path:
+    return (relative_to / Path(os.path.expandvars(container.image)).expanduser()).resolve()
 
 
 def check_runtime(container: Container) -> str:

@@ -110,15 +110,25 @@ def build_sif(recipe: Recipe, tool: str, sif: Path, args: Sequence[str] = ()) ->
             f"{tool} builds only for this machine ({this_machine()}). "
             f"Build the {recipe.machine} image on such a node, or with Docker or podman and QEMU."
         )
-    with tempfile.TemporaryDirectory(prefix="makelm-image-") as scratch:
-        context, secrets = _gather(recipe, Path(scratch))
-        command = [tool, "build", *args, *_build_arguments(recipe, definition=True)]
-        if os.geteuid() != 0:
-            command.append("--fakeroot")
-        command += ["--bind", f"{context / 'wheels'}:/run/wheels:ro"]
-        command += ["--bind", f"{secrets}:/run/secrets:ro"]
-        with atomic(sif.absolute()) as partial:
-            _run([*command, str(partial), "makelm.def"], context)
+    with (
+        tempfile.TemporaryDirectory(prefix="makelm-image-") as scratch,
+        atomic(sif.absolute()) as partial,
+    ):
+        context, command = sif_command(recipe, tool, Path(scratch), partial, args)
+        _run(command, context)
+
+
+def sif_command(
+    recipe: Recipe, tool: str, scratch: Path, sif: Path, args: Sequence[str]
+) -> tuple[Path, list[str]]:
+    """Gather the inputs in `scratch`, and return the folder to build in, and the command."""
+    context, secrets = _gather(recipe, scratch)
+    command = [tool, "build", *args, *_build_arguments(recipe, definition=True)]
+    if os.geteuid() != 0:
+        command.append("--fakeroot")
+    command += ["--bind", f"{context / 'wheels'}:/run/wheels:ro"]
+    command += ["--bind", f"{secrets}:/run/secrets:ro"]
+    return context, [*command, str(sif), "makelm.def"]
 
 
 def _build_arguments(recipe: Recipe, *, definition: bool = False) -> list[str]:

@@ -147,8 +147,11 @@ class Profile:
         return self._finish(merged | self._catalogued(step))
 
     def resources_named(self, name: str) -> Resources:
-        """What a step that runs a model would get under one of the keys of `resources`."""
-        return self._finish(self._merge("default", name.partition(".")[0], name))
+        """The most that a step would get under one of the keys of `resources`."""
+        merged = self._merge("default", stage := name.partition(".")[0], name)
+        if stage == "preprocess":
+            return Resources(**{key: merged[key] for key in merged.keys() & _FOR_EVERY_STEP})
+        return self._finish(merged)
 
     def unused_resources(self, graph: Graph) -> list[str]:
         """Names of entries that this study lacks. A profile may serve several studies."""
@@ -206,7 +209,7 @@ def check_profile(plan: Plan, profile: Profile) -> None:
                 f"the deepspeed_config {resources.deepspeed_config} is missing. "
                 "A relative path starts at the profile's folder.",
             )
-        check_parallelism(step, resources)
+        check_parallelism(step, resources, plan.graph.steps, plan.store.path)
 
 
 def find_profile(name: str) -> Path:

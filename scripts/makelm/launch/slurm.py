@@ -1,11 +1,13 @@
 """What a job asks of Slurm, whether the cluster has that, and which jobs are alive."""
 
+import math
 import os
 import re
 import shutil
 import subprocess
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 
 from makelm.errors import UserError, suggest
 from makelm.study.resources import Resources
@@ -101,6 +103,18 @@ def misfit(resources: Resources, gpu_type: str | None, nodes: list[Nodes]) -> st
     if most < resources.nodes:
         return f"asks for {resources.nodes} nodes, but {place} has {most} that fit. Lower 'nodes'."
     return None
+
+
+def submit(name: str, resources: Resources, gpu_type: str | None, script: Path, log: Path) -> str:
+    """For a job outside Snakemake, with one task on each node. Returns its id."""
+    options = {
+        "job-name": name, "output": log, "nodes": resources.nodes, "ntasks": resources.nodes,
+        "cpus-per-task": resources.threads, "mem": resources.memory_mb,
+        "time": math.ceil(resources.time_seconds / 60), "partition": resources.partition,
+        "account": resources.account, "gres": resources.gpus and gres(resources.gpus, gpu_type),
+    }  # fmt: skip
+    words = [f"--{option}={value}" for option, value in options.items() if value]
+    return call("sbatch", "--parsable", *words, str(script)).split()[-1].partition(";")[0]
 
 
 def live(job_ids: Collection[str]) -> set[str]:

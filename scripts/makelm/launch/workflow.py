@@ -103,8 +103,7 @@ class Workflow:
     def _command(self, job: Job) -> str:
         words = ["bash", str(self._launch.script_path(job.name))]
         if self._groups and job.resources.gpus:
-            count, groups = str(job.resources.gpus), json.dumps(self._groups)
-            words[:0] = [sys.executable, "-P", "-m", cards.__name__, count, groups]
+            words[:0] = cards.command_prefix(self._groups, job.resources.gpus)
         return shlex.join(words)
 
     def _receipt_of(self, name: str) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-PROGRAMS = ("pjsub", "pjstat", "pjdel", "pjrls", "mpiexec", "pjshowip")
+PROGRAMS = ("pjsub", "pjstat", "pjdel", "pjrls", "mpiexec", "pjshowip", "singularity")
 
 
 class StandInPjm:

@@ -1,28 +1,32 @@
 """`makelm containers`: builds the images that steps run in."""
 
 import argparse
-import logging
 import shlex
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from makelm.cli.main import Commands
-from makelm.errors import UserError
+from makelm.cli import options
 from makelm.launch import images
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from makelm.cli.main import Commands
 
 
-def register(commands: Commands) -> None:
-    parser = commands.add_parser("containers", help="build the CPU or CUDA image, and its SIF")
+def register(commands: "Commands") -> None:
+    parser = commands.add_parser("containers", help="build the image that a profile names")
+    options.add_profile(parser)
     parser.add_argument(
-        "--variant", choices=["cpu", "cuda"], action="append", help="may repeat (default: cpu)"
+        "--variant",
+        choices=["cpu", "cuda"],
+        action="append",
+        help="may repeat (default: what the profile needs)",
     )
     parser.add_argument(
         "--builder",
         choices=[*images.ENGINES, *images.SIF_TOOLS],
-        help="default: the first of these that works here",
+        help="default: the profile's engine, or the first of these that works here",
     )
-    parser.add_argument("--machine", choices=list(images.PLATFORMS), default=images.this_machine())
+    parser.add_argument("--machine", choices=list(images.PLATFORMS))
     parser.add_argument("--base-image", metavar="IMAGE", help="needs python3 (3.11+) with venv")
     parser.add_argument("--tag", help="the image's name in Docker or podman (default: makelm-cpu)")
     sif = parser.add_mutually_exclusive_group()
@@ -39,29 +43,18 @@ def register(commands: Commands) -> None:
 
 
 def handle(arguments: argparse.Namespace) -> None:
-    variants = dict.fromkeys(arguments.variant or ["cpu"])
+    from makelm.errors import UserError
+    from makelm.launch.image_orders import Order, fulfil
+    from makelm.launch.profile import find_profile, read_profile
+
+    profile = read_profile(find_profile(arguments.profile))
+    variants = dict.fromkeys(arguments.variant or [None])
     if len(variants) > 1 and (arguments.tag or arguments.output):
         raise UserError("--tag and --output name one image. Build one --variant at a time.")
-    recipes = [images.Recipe(name, arguments.machine, arguments.base_image) for name in variants]
-    builder = arguments.builder or images.find_builder()
-    tool = builder if builder in images.SIF_TOOLS else images.find_sif_tool()
-    if builder == tool and (arguments.no_sif or arguments.tag):
-        raise UserError(f"{builder} builds only a SIF. --no-sif and --tag need docker or podman.")
-    if arguments.output and not tool:
-        raise UserError("--output needs apptainer or singularity on PATH.")
-
-    for recipe in recipes:
-        sif, tag = arguments.output or recipe.sif, arguments.tag or recipe.name
-        if builder == tool:
-            images.build_sif(recipe, builder, sif, arguments.sif_args)
-            print(sif)
-            continue
-        images.build_image(recipe, builder, tag)
-        print(tag)
-        if arguments.no_sif:
-            continue
-        if tool:
-            images.convert_to_sif(builder, tag, tool, sif, arguments.sif_args)
-            print(sif)
-        else:
-            log.warning("No SIF was made: neither apptainer nor singularity is on PATH.")
+    for variant in variants:
+        order = Order(
+            variant, arguments.machine, arguments.builder, arguments.base_image, arguments.tag,
+            arguments.output, arguments.no_sif, arguments.sif_args,
+        )  # fmt: skip
+        for built in fulfil(order, profile):
+            print(built, flush=True)

@@ -91,6 +91,12 @@ def status(job_id: str, history_days: int = 3) -> Status:
     return Status(State.UNKNOWN if is_down else State.UNLISTED, trouble)
 
 
+def check_reachable() -> None:
+    code, answer = _call("pjstat")
+    if code:
+        raise UserError(f"pjstat failed: {answer.strip()[-300:]}")
+
+
 def live(job_ids: Collection[str]) -> set[str]:
     """Those that wait or run."""
     found = {job_id: status(job_id) for job_id in job_ids}
