@@ -64,7 +64,7 @@ def import_extremebert(file: JobFile, document: Document) -> Conversion:
 
     _carry_system(job, options)
     options.leave(_REASONS)
-    job.differs("Rows are packed and masks drawn anew: see 'Against ExtremeBERT' in the manual.")
+    job.differs("Rows are packed and masks drawn anew: docs/pretraining.md has the details.")
     return job
 
 

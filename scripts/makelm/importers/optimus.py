@@ -20,6 +20,7 @@ _HARMLESS = {
     "--fb_mode": "Optimus overwrites it at every step. Free bits apply wherever beta is above 0.",
     "--fp16_opt_level": "makelm uses PyTorch's own mixed precision.",
     "--evaluate_during_training": "makelm always scores held-out sentences during training.",
+    "--train_data_file": "It has no effect without --do_train.",
     "--eval_data_file": "It has no effect without --do_eval.",
     "--gloabl_step_eval --eval_all_checkpoints --checkpoint_dir": "The final model is scored.",
     "--mlm_probability": "It has no effect without --mlm.",
