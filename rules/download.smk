@@ -5,6 +5,7 @@ localrules:
     download_url,
     download_dataset,
     download_model,
+    download_metric,
 
 
 # A file or archive, checked against its checksum.
@@ -29,3 +30,11 @@ use rule run_job as download_model with:
         launch.receipt("download_model"),
     log:
         launch.log("download_model"),
+
+
+# The code of a metric of the evaluate library, at a pinned revision.
+use rule run_job as download_metric with:
+    output:
+        launch.receipt("download_metric"),
+    log:
+        launch.log("download_metric"),

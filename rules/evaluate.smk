@@ -46,12 +46,20 @@ use rule run_job as evaluate_ni with:
         launch.log("evaluate_ni"),
 
 
-# Scores a model on your own instructions.
+# A model's loss on your own answers.
 use rule run_job as evaluate_sft with:
     output:
         launch.receipt("evaluate_sft"),
     log:
         launch.log("evaluate_sft"),
+
+
+# Compares a model's answers with your own.
+use rule run_job as score_sft with:
+    output:
+        launch.receipt("score_sft"),
+    log:
+        launch.log("score_sft"),
 
 
 # Perplexity and bits per byte.

@@ -10,7 +10,9 @@ from torch import nn
 
 from makelm.data.tokenizer_files import load_hf_tokenizer
 from makelm.errors import UserError
+from makelm.models.adapter_files import base_of, merge_adapter
 from makelm.models.configs import set_dropout, set_fields
+from makelm.study.checks import BASE_CONFIG, is_adapter
 
 # An `Auto...` class of transformers, and a model that it makes. Neither is usefully typed.
 AutoClass = Any
@@ -20,8 +22,9 @@ HfModel = Any
 def load_config(
     folder: Path, *, dropout: float | None = None, fields: dict[str, Any] | None = None
 ) -> Any:
+    source = folder / BASE_CONFIG if is_adapter(folder) else folder
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     except (OSError, ValueError, KeyError) as error:
         raise UserError(
             f"{folder}: transformers can't read this model: {_first_line(error)}"
@@ -31,8 +34,16 @@ def load_config(
     return config
 
 
-def load_model(auto_class: AutoClass, folder: Path, config: Any = None) -> tuple[HfModel, set[str]]:
-    """The model in fp32, and the names of the weights that the folder lacked and that are new."""
+def load_model(
+    auto_class: AutoClass, folder: Path, config: Any = None, base: Path | None = None
+) -> tuple[HfModel, set[str]]:
+    """The model in fp32, and the names of the weights that the folder lacked and that are new.
+
+    A LoRA adapter is merged into the model beneath it, which is `base` or the one it links to.
+    """
+    if is_adapter(folder):
+        model, new = load_model(auto_class, base or base_of(folder), config or load_config(folder))
+        return model, new - merge_adapter(model, folder)
     try:
         model, report = auto_class.from_pretrained(
             folder, config=config or load_config(folder), dtype=torch.float32, weights_only=True,
@@ -73,6 +84,13 @@ def save_model(
     # Our models are never wrapped, and looking for wrappers imports DeepSpeed, which takes seconds.
     with mock.patch("transformers.modeling_utils.unwrap_model", lambda model, **_: model):
         model.save_pretrained(folder, state_dict=weights)
+    # transformers writes the type of the live model, which ZeRO may hold in fewer bits.
+    model.config.dtype = torch.float32
+    model.config.save_pretrained(folder)
+    save_tokenizer(tokenizer, folder)
+
+
+def save_tokenizer(tokenizer: Path, folder: Path) -> None:
     loaded = load_hf_tokenizer(tokenizer)
     for name in ("is_local", "local_files_only"):
         loaded.init_kwargs.pop(name, None)

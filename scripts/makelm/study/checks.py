@@ -12,6 +12,9 @@ TOKENIZER_FILES = (
     "tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "tokenizer.model",
     "sentencepiece.bpe.model", "spm.model",
 )  # fmt: skip
+ADAPTER_CONFIG = "adapter_config.json"
+BASE_CONFIG = "base_config.json"
+"""An adapter's folder has this in place of config.json, which would pass it off as whole."""
 # These number positions from the padding id upwards, which costs two of them.
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "roberta-prelayernorm", "mpnet")
 
@@ -23,7 +26,16 @@ def enforce(requirement: Requirement, path: Path) -> None:
         raise UserError(f"{requirement.place}: {error}") from None
 
 
+def is_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").exists()
+
+
 def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
+    if name == "config.json" and is_adapter(folder):
+        if not (folder / BASE_CONFIG).is_file():
+            cure = "Merge it into its base model with peft, and use that folder."
+            raise UserError(f"it is an adapter that makelm didn't write. {cure}")
+        name = BASE_CONFIG
     try:
         return dict(read_json(folder / name))
     except FileNotFoundError:

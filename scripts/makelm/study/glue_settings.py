@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
+from makelm.study.methods import LoraMethod
 from makelm.study.schema import Distinct, Name, Seed
 from makelm.study.settings import InvalidSetting, OneOrMore, Settings
 from makelm.study.training import Fraction, Precision, Training
@@ -62,7 +63,7 @@ class Scoring(Settings):
     """`auto` is fp32 on a CPU, and on a GPU bf16 or else fp16."""
 
 
-class Tuning(Scoring, Training):
+class Tuning(LoraMethod, Scoring, Training):
     """What decides one trial."""
 
     default_epochs = 3.0
@@ -92,6 +93,8 @@ class Tuning(Scoring, Training):
         given = [name for name in names if getattr(self, name) is not None]
         if len(given) > 1:
             raise InvalidSetting(given[1], f"give '{given[0]}' or '{given[1]}', not both")
+        if self.freeze_encoder and self.method == "lora":
+            raise InvalidSetting("freeze_encoder", "LoRA freezes the model anyway. Remove this")
         return self
 
     def keyed(self) -> dict[str, Any]:

@@ -8,10 +8,6 @@ from makelm.study.schema import Distinct
 from makelm.study.settings import OneOrMore, Settings
 from makelm.study.training import Fraction
 
-ADAPTER_CONFIG = "adapter_config.json"
-BASE_CONFIG = "base_config.json"
-"""An adapter's folder has this in place of config.json, which would pass it off as whole."""
-
 
 class Lora(Settings):
     rank: PositiveInt = 16
@@ -39,6 +35,11 @@ class LoraMethod(Settings):
     """Train every weight, or low-rank adapters and the head on a frozen model."""
     lora: Lora = Field(default_factory=Lora)
     """For `method: lora`."""
+
+    @property
+    def saves_adapter(self) -> bool:
+        """Whether the saved model is an adapter alone, which needs the model beneath it."""
+        return self.method != "all_weights" and not (self.method == "lora" and self.lora.merge)
 
     def keyed(self) -> dict[str, Any]:
         idle = {"lora", "p_tuning"} - {self.method}

@@ -20,6 +20,7 @@ from makelm.study.training import Schedule
 
 BASELINES = ("copy_input", "copy_demo")
 TRACKS = ("default", "xlingual")
+XLINGUAL_TOKENIZER = "hf://openai-community/gpt2"
 TaskNames = Annotated[OneOrMore[Annotated[str, AfterValidator(task_name)]], Distinct]
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from makelm.errors import UserError, suggest
 
+SCORED_INSTANCES = 100
+"""Of a test task only the first so many count: they were balanced by label."""
 LIST_FILES = {"train": "train_tasks.txt", "validation": "dev_tasks.txt", "test": "test_tasks.txt"}
 Lists = Mapping[str, Sequence[str]]
 """By split, its tasks."""

@@ -11,7 +11,7 @@ from typing import Any
 from makelm.errors import UserError, suggest
 from makelm.plugins import defines
 from makelm.study.builder import Builder
-from makelm.study.checks import TOKENIZER_FILES
+from makelm.study.checks import TOKENIZER_FILES, is_adapter
 from makelm.study.corpus_files import corpus_format, list_corpus_files
 from makelm.study.datasets import Dataset
 from makelm.study.document import Address
@@ -36,7 +36,9 @@ HUB_MODEL = download_kind("hub_model", "download.hub_model:download_model", "dow
 HUB_TOKENIZER = download_kind(
     "hub_tokenizer", "download.hub_model:download_tokenizer", "download_model"
 )
+NGC_MODEL = download_kind("ngc_model", "download.ngc:download_model", "download_model")
 
+_NGC_NAME = re.compile(r"ngc://(?P<model>\w[\w.-]*(/\w[\w.-]*){1,2})(:(?P<version>\w[\w.+-]*))?")
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>[\w./-]+))?")
 _SMALL_MODEL_FILES = (".json", ".txt", ".model", ".jinja")
 
@@ -137,7 +139,7 @@ def plugin_inputs(builder: Builder, cell: Cell[Any]) -> dict[str, Input]:
 def tokenizer_input(builder: Builder, cell: Cell[Any], field: Address, written: str) -> Input:
     """A folder, or a name on the hub with or without `hf://`."""
     if written.startswith("hf://") or not _looks_like_path(builder, written):
-        return _hub_input(builder, cell, field, written, HUB_TOKENIZER)
+        return hub_input(builder, cell, field, written, HUB_TOKENIZER)
     return local_input(builder, written, cell.place(*field), _tokenizer_files)
 
 
@@ -145,9 +147,12 @@ def find_models(builder: Builder, cell: Cell[Any], field: Address, written: str)
     """What a model's name stands for: one model, or an entry's, one for each arm and seed."""
     name, _, part = written.partition("/")
     if written.startswith("hf://"):
-        return [Model(written, _hub_input(builder, cell, field, written, HUB_MODEL))]
+        return [Model(written, hub_input(builder, cell, field, written, HUB_MODEL))]
+    if match := _NGC_NAME.fullmatch(written):
+        return [Model(written, builder.add(NGC_MODEL, written, match.groupdict()).output())]
     if "://" in written:
-        raise cell.error(field, f"'{written}' has an unknown scheme. Write hf://namespace/name.")
+        cure = "Write hf://namespace/name or ngc://org/[team/]name[:version]."
+        raise cell.error(field, f"'{written}' names no model that can be fetched. {cure}")
     if name in builder.entries and builder.entries[name].section != "evaluate":
         return _entry_models(builder.models_of(name), cell, field, part)
     if _looks_like_path(builder, written):
@@ -198,7 +203,7 @@ def _looks_like_path(builder: Builder, written: str) -> bool:
     return builder.document.resolve(written).exists()
 
 
-def _hub_input(
+def hub_input(
     builder: Builder, cell: Cell[Any], field: Address, written: str, kind: Kind
 ) -> Stored:
     match = _HUB_NAME.fullmatch(written.removeprefix("hf://"))
@@ -232,5 +237,7 @@ def _model_files(folder: Path) -> list[Path]:
         for path in _files_in(folder)
         if path.suffix in (*_SMALL_MODEL_FILES, ".safetensors") or path.match("pytorch_model*.bin")
     ]
-    parts = [folder / name for name in ("decoder", "encoder") if (folder / name).is_dir()]
+    # A VAE's halves, and the model that an adapter sits on.
+    names = ("decoder", "encoder", *(["base"] if is_adapter(folder) else []))
+    parts = [folder / name for name in names if (folder / name).is_dir()]
     return files + [path for part in parts for path in _model_files(part)]

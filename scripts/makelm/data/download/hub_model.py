@@ -38,7 +38,7 @@ Fetch = Callable[[str], Path]
 
 
 def download_model(context: StepContext) -> dict[str, Any]:
-    return _download(context, _model_files)
+    return _download(context, model_files)
 
 
 def download_tokenizer(context: StepContext) -> dict[str, Any]:
@@ -67,6 +67,20 @@ def locate_tokenizer(name: str) -> Path:
             if isinstance(cached := try_to_load_from_cache(repo, file, revision=revision), str):
                 return Path(cached).parent
         raise
+
+
+def locate_model(name: str) -> Path:
+    """The folder of `hf://namespace/name[@revision]` in the hub client's own cache."""
+    repo, _, revision = name.removeprefix("hf://").partition("@")
+
+    def fetch(file: str) -> Path:
+        return Path(hf_hub_download(repo, file, revision=revision or None))
+
+    with hub_errors("model", repo, revision or None):
+        info = HfApi().model_info(repo, revision=revision or None)
+        names = model_files(repo, [file.rfilename for file in info.siblings or ()], fetch)
+        paths = [fetch(file) for file in names]
+    return paths[0].parent
 
 
 def _download(
@@ -102,7 +116,7 @@ def _tokenizer_files(repo: str, listing: Sequence[str]) -> list[str]:
     return _matching(listing, _TOKENIZER_FILES)
 
 
-def _model_files(repo: str, listing: Sequence[str], fetch: Fetch) -> list[str]:
+def model_files(repo: str, listing: Sequence[str], fetch: Fetch) -> list[str]:
     weights = next((name for name in _WEIGHTS if name in listing), None)
     if weights is None or "config.json" not in listing:
         lacking = "config.json" if weights else "PyTorch weights (safetensors or pytorch_model.bin)"

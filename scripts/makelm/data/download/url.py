@@ -35,11 +35,11 @@ def download_url(context: StepContext) -> dict[str, Any]:
     partial = context.scratch / "download.part"
     partial.touch()
     if (actual := _sha256(partial)) != expected:
-        was_resumed = _fetch(url, partial)
+        was_resumed = fetch(url, partial)
         if (actual := _sha256(partial)) != expected and was_resumed:
             # The first part may be damaged, or of a file that has changed since.
             partial.write_bytes(b"")
-            _fetch(url, partial)
+            fetch(url, partial)
             actual = _sha256(partial)
     size = partial.stat().st_size
     if actual != expected:
@@ -68,7 +68,7 @@ def _shown(url: str) -> str:
     return re.sub(r"(?<=//)[^/]*@", "", url).partition("?")[0]
 
 
-def _fetch(url: str, partial: Path) -> bool:
+def fetch(url: str, partial: Path) -> bool:
     """Complete `partial`, and return whether it was put together from several answers."""
     furthest, failures = partial.stat().st_size, 0
     while True:

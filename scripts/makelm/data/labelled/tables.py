@@ -34,7 +34,7 @@ class Table:
         return f"{self.path}, {self.unit} {number}"
 
 
-def read_table(path: Path, known_columns: Collection[str]) -> Table:
+def read_table(path: Path, known_columns: Collection[str], encoding: str | None = None) -> Table:
     """The format is told from the content, since a downloaded file may have any name."""
     try:
         with path.open("rb") as file:
@@ -47,7 +47,7 @@ def read_table(path: Path, known_columns: Collection[str]) -> Table:
     if start == b"PAR1":
         table = _read_parquet(path)
     else:
-        text = read_text(path)
+        text = read_text(path, encoding)
         named_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
         if named_json or re.match(r'\s*(\[\s*)?\{\s*"', text):
             table = _read_json(path, text)

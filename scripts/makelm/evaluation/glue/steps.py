@@ -9,7 +9,8 @@ from makelm.errors import UserError
 from makelm.evaluation.glue.subsets import train_and_holdout
 from makelm.evaluation.glue.task_data import TaskData
 from makelm.files import write_json
-from makelm.models.folders import HfModel, load_config, load_model, reset_head, save_model
+from makelm.models.adapters import add_lora, save_tuned
+from makelm.models.folders import HfModel, load_config, load_model, reset_head
 from makelm.store.context import StepContext
 from makelm.store.execute import mark_diverged
 from makelm.study.glue_inputs import map_outputs, output_labels
@@ -28,8 +29,9 @@ def tune(context: StepContext) -> dict[str, Any]:
     classes = train.labels if data.labels else np.zeros(len(train.labels), np.int64)
     examples, holdout = train_and_holdout(classes, settings)
     seed_draws(seed)
-    model = _with_new_head(context, config, data.labels, settings)
+    model, new = _with_new_head(context, config, data.labels, settings)
     parameters = sum(parameter.numel() for parameter in model.parameters())
+    adapter = add_lora(model, settings.lora, "SEQ_CLS", new) if settings.method == "lora" else None
     engine = make_engine(context, Classifier(model), settings.precision, settings)
     try:
         state = Loop(
@@ -42,7 +44,7 @@ def tune(context: StepContext) -> dict[str, Any]:
         return mark_diverged(context, str(error)) if engine.is_leader else {}
     weights = engine.weights()
     if engine.is_leader:
-        save_model(model, weights, context.paths["model"], context.folder / "model")
+        save_tuned(context, model, weights, adapter, merge=settings.lora.merge)
     return {
         "status": "ok",
         "scores": scores,
@@ -88,7 +90,8 @@ def predict(context: StepContext) -> dict[str, Any]:
 
 def _with_new_head(
     context: StepContext, config: Any, labels: list[str] | None, settings: Tuning
-) -> HfModel:
+) -> tuple[HfModel, set[str]]:
+    """The model, and the names of its new weights."""
     names = labels or ["score"]
     config.id2label = dict(enumerate(names))
     config.label2id = {name: index for index, name in enumerate(names)}
@@ -99,7 +102,7 @@ def _with_new_head(
     new |= reset_head(model)
     for name, parameter in model.named_parameters():
         parameter.requires_grad = name in new or not settings.freeze_encoder
-    return model
+    return model, new
 
 
 def _tuned(context: StepContext, config: Any) -> HfModel:

@@ -1,0 +1,1 @@
+"""Instruction data: tasks, rows, prompts and token ids."""

@@ -1,0 +1,147 @@
+"""Reads and checks task files of Super-NaturalInstructions, and keeps the instances in use."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from makelm.data.instructions.json_lines import read_lines, write_lines
+from makelm.data.instructions.subsets import pick
+from makelm.data.text_encoding import read_text
+from makelm.errors import UserError
+from makelm.store.context import StepContext
+from makelm.study.ni_tasks import (
+    SCORED_INSTANCES,
+    choose_tasks,
+    find_collection,
+    read_lists,
+    task_files,
+)
+
+_FILE = "tasks.jsonl"
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    about: dict[str, Any]
+    """The file's keys but `Instances`."""
+    instances: list[dict[str, Any]]
+    """Each with `id`, `input` and `output`, a list of references."""
+
+    @property
+    def definition(self) -> str:
+        definition = self.about["Definition"]
+        return str(definition if isinstance(definition, str) else definition[0])
+
+    @property
+    def category(self) -> str | None:
+        """As the official metric names spell it."""
+        named = self.about.get("Categories")
+        first = named[0] if named and isinstance(named, list) else named
+        return "_".join(str(first).lower().split()) if first else None
+
+    def examples(self, kind: str) -> list[dict[str, str]]:
+        return list(self.about.get(f"{kind} Examples") or [])
+
+
+Item = tuple[Task, dict[str, Any]]
+"""An instance with its task."""
+
+
+def items_of(tasks: Iterable[Task]) -> list[Item]:
+    return [(task, instance) for task in tasks for instance in task.instances]
+
+
+def read_tasks(
+    paths: Iterable[Path], *, first: int | None, cap: int | None = None, seed: int = 0
+) -> Iterator[Task]:
+    """Each file's task, with `cap` of its `first` instances."""
+    owners: dict[str, str] = {}
+    for path in paths:
+        about = _read_object(path)
+        listed = about.pop("Instances")[:first]
+        places = pick([str(place) for place in range(len(listed))], cap, seed, path.stem)
+        task = Task(path.stem, about, [_instance(path, place, listed[place]) for place in places])
+        _check_instructions(path, task)
+        for instance in task.instances:
+            if instance["id"] in owners:
+                other = owners[instance["id"]]
+                cure = "Give each instance its own."
+                raise UserError(f"{path}: the id {instance['id']} is in {other} already. {cure}")
+            owners[instance["id"]] = path.name
+        yield task
+
+
+def prepare_instances(context: StepContext) -> dict[str, Any]:
+    settings, split = context.settings, context.settings["split"]
+    paths = context.local_files.get("tasks")
+    if paths is None:
+        root = find_collection(context.paths["tasks"])
+        folder = root / "splits" / settings["track"]
+        names = choose_tasks(read_lists(folder) | settings["lists"], split, folder)
+        paths = task_files(root / "tasks", names)
+    first = SCORED_INSTANCES if split == "test" else None
+    sizes = {}
+
+    def lines() -> Iterator[dict[str, Any]]:
+        for task in read_tasks(paths, first=first, cap=settings["cap"], seed=settings["seed"]):
+            sizes[task.name] = len(task.instances)
+            yield vars(task)
+
+    write_lines(context.folder / _FILE, lines())
+    return {
+        "tasks": len(sizes),
+        "instances": sum(sizes.values()),
+        "is_capped": bool(settings["cap"]),
+    }
+
+
+def load_tasks(folder: Path) -> list[Task]:
+    """What `prepare_instances` wrote."""
+    return [Task(**line) for line in read_lines(folder / _FILE)]
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path), parse_constant=lambda _: None)
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{path}, line {error.lineno}: broken JSON ({error.msg}). Mend it."
+        ) from None
+    except RecursionError:
+        content = None
+    instances = content.get("Instances") if isinstance(content, dict) else None
+    if not instances or not isinstance(instances, list):
+        raise UserError(f"{path} is no task. It needs 'Definition' and a list of 'Instances'.")
+    return dict(content)
+
+
+def _instance(path: Path, place: int, written: Any) -> dict[str, Any]:
+    fields = written if isinstance(written, dict) else {}
+    output = fields.get("output")
+    references = [output] if isinstance(output, str) else output
+    texts = [fields.get("input"), *references] if isinstance(references, list) else []
+    if len(texts) < 2 or not all(isinstance(text, str) for text in texts):
+        raise UserError(
+            f"{path}, instance {place + 1}: it needs a text as 'input', and a list of one or more "
+            "texts as 'output'. Put numbers in quotes."
+        )
+    # Early releases of the collection have no ids.
+    name = f"{path.stem}-{place}" if fields.get("id") is None else str(fields["id"])
+    return {**fields, "id": name, "output": references}
+
+
+def _check_instructions(path: Path, task: Task) -> None:
+    definition = task.about.get("Definition")
+    first = definition[0] if definition and isinstance(definition, list) else definition
+    if not isinstance(first, str):
+        raise UserError(f"{path}: add 'Definition', a text or a list of texts.")
+    for kind in ("Positive", "Negative"):
+        for number, example in enumerate(task.examples(kind), 1):
+            fields = {"explanation": "", **example} if isinstance(example, dict) else {}
+            names = ("input", "output", "explanation")
+            if not all(isinstance(fields.get(name), str) for name in names):
+                message = "'input', 'output' and any 'explanation' must each be one text."
+                raise UserError(f"{path}, {kind.lower()} example {number}: {message}")

@@ -1,0 +1,1 @@
+"""Answers to prompts, and their scores."""

@@ -1,0 +1,32 @@
+"""A model's answers to a user's own prompts."""
+
+from typing import Any
+
+from makelm.data.instructions.codec import Ids
+from makelm.data.instructions.sft_examples import length_limit, question_ids
+from makelm.data.instructions.sft_rows import load_rows
+from makelm.evaluation.instructions.answering import Answerer, Questions
+from makelm.models.text_models import TextModel
+from makelm.store.context import StepContext
+
+
+def answer(context: StepContext) -> dict[str, Any]:
+    return Answerer(context, _questions).do_rest()
+
+
+def answer_part(context: StepContext) -> dict[str, Any]:
+    return Answerer(context, _questions).do_part()
+
+
+def _questions(context: StepContext, text_model: TextModel) -> Questions:
+    settings, codec, positions = context.settings, text_model.codec, text_model.positions
+    rows = load_rows(context.paths["test"])
+    limit = length_limit(settings["max_length"], positions, codec)
+    if positions and not codec.has_encoder:
+        limit = min(limit, positions - codec.virtual_tokens - settings["max_new_tokens"])
+
+    def prompt(number: int) -> tuple[Ids, bool]:
+        ids = question_ids(codec, rows[number])
+        return codec.keep_end(ids, limit), len(ids) > limit
+
+    return Questions(prompt, len(rows), f"lost their start, to fit in {limit} tokens")

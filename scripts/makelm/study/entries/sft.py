@@ -1,0 +1,169 @@
+"""`benchmark: sft`: tuning and scoring on a user's own prompts and answers."""
+
+from functools import partial
+from typing import Any
+
+from makelm.study.builder import Builder
+from makelm.study.families import Family
+from makelm.study.fan_out import Cell, Entry
+from makelm.study.instructions import (
+    ANSWERS_FILE,
+    DEFAULT_NEW_TOKENS,
+    Columns,
+    answers_kind,
+    as_evaluated,
+    evaluated_cells,
+    metric_columns,
+    metric_inputs,
+    model_inputs,
+    prediction_files,
+    text_requirement,
+    tune_arm,
+    tuned_model,
+)
+from makelm.study.runs import Model, Table
+from makelm.study.sft_inputs import find_source, rows_input
+from makelm.study.sft_settings import SftAnswering, SftEvaluate, SftFinetune, SftLoss, SftTuning
+from makelm.study.sources import dataset_notes, listed_models, plugin_inputs
+from makelm.study.steps import Kind, Requirement, Step, Stored
+from makelm.study.sweep import Trial, add_score, require_same
+
+_TRAINING = "makelm.training.instructions.sft"
+TUNE = Kind(
+    "sft_trial", "finetune", 1, f"{_TRAINING}:tune", "finetune_sft", batched=True, distributed=True
+)
+LOSS = Kind(
+    "sft_loss", "evaluate", 1, f"{_TRAINING}:measure_loss", "evaluate_sft", batched=True,
+    distributed=True,
+)  # fmt: skip
+ANSWER = answers_kind("sft")
+SCORE = Kind(
+    "sft_score", "evaluate", 1, "makelm.evaluation.instructions.sft_scores:score", "score_sft",
+    batched=True,
+)  # fmt: skip
+_SAME_IN_A_GRID = (
+    "dataset", "models", "validation", "test", "holdout_fraction", "max_eval_examples", "metrics",
+    "subset_seed", "prompt_template", "max_length", "max_new_tokens", "stop",
+)  # fmt: skip
+_SHORTEST_PROMPT = 8
+
+
+def _plan_tuning(builder: Builder, entry: Entry) -> list[Model]:
+    made: list[tuple[Model, Stored]] = []
+    arms = entry.arms(SftFinetune)
+    for cells in arms:
+        first = cells[0]
+        has_own_validation = find_source(builder, first, "validation")
+        require_same(cells, _SAME_IN_A_GRID + (() if has_own_validation else ("train",)))
+        models, columns = listed_models(builder, first), _columns(builder, first)
+        made += tune_arm(builder, cells, models, partial(_add_trial, builder), columns)
+    _add_table(builder, entry, [cells[0] for cells in arms], made)
+    return [model for model, _ in made]
+
+
+def _plan_scores(builder: Builder, entry: Entry) -> list[Model]:
+    scored = []
+    cells = evaluated_cells(entry, SftEvaluate)
+    for cell in cells:
+        for model in listed_models(builder, cell):
+            add_step = partial(_add_evaluation, builder, cell, model)
+            add_score(builder, cell, model, add_step, task="all", columns=_columns(builder, cell))
+            scored.append(as_evaluated(builder, cell, model))
+    _add_table(builder, entry, cells, scored)
+    return []
+
+
+def _answered_split(builder: Builder, cell: Cell[Any]) -> str:
+    return "test" if find_source(builder, cell, "test") else "validation"
+
+
+def _loss_split(builder: Builder, cell: Cell[Any]) -> str:
+    """A model that is scored as it is may be given test rows alone."""
+    has_rows = any(find_source(builder, cell, split) for split in ("train", "validation"))
+    return "validation" if has_rows else _answered_split(builder, cell)
+
+
+def _columns(builder: Builder, cell: Cell[Any]) -> Columns:
+    answered = metric_columns(cell.settings, _answered_split(builder, cell))
+    return [(_loss_split(builder, cell), "loss"), *answered]
+
+
+def _fits(
+    builder: Builder, cell: Cell[Any], model: Model, *, to_tune: bool
+) -> tuple[Requirement, ...]:
+    settings = cell.settings
+    virtual = {"virtual_tokens": settings.virtual_tokens if to_tune else 0}
+    new_tokens = settings.max_new_tokens or DEFAULT_NEW_TOKENS
+    return tuple(
+        text_requirement(builder, cell, model, virtual | lengths, to_tune=to_tune)
+        for lengths in (
+            {"max_length": settings.max_length or 0, "answer": 0},
+            {"a prompt of": _SHORTEST_PROMPT, "max_new_tokens": new_tokens},
+        )
+    )
+
+
+def _add_trial(builder: Builder, trial: Trial) -> tuple[Step, Step]:
+    cell, name = trial.cell, trial.name.replace(" on all (", " (")
+    inputs = {
+        **model_inputs(builder, trial.start),
+        **{split: rows_input(builder, cell, split) for split in ("train", "validation")},
+        **plugin_inputs(builder, cell),
+    }
+    tuning = builder.add(
+        TUNE, name, SftTuning.pick(cell.settings), inputs, extra={"seed": trial.seed},
+        requirements=_fits(builder, cell, trial.start, to_tune=True),
+    )  # fmt: skip
+    return tuning, _add_scores(builder, cell, tuned_model(builder, trial, tuning), name, tuning)
+
+
+def _add_evaluation(builder: Builder, cell: Cell[Any], model: Model, name: str) -> Step:
+    name, split = name.replace(" on all", ""), _loss_split(builder, cell)
+    loss = builder.add(
+        LOSS, f"loss of {name}", SftLoss.pick(cell.settings),
+        {"rows": rows_input(builder, cell, split), **model_inputs(builder, model)},
+        extra={"split": split}, requirements=_fits(builder, cell, model, to_tune=False),
+    )  # fmt: skip
+    return _add_scores(builder, cell, model, name, builder.name_model(loss, model))
+
+
+def _add_scores(builder: Builder, cell: Cell[Any], model: Model, name: str, loss: Step) -> Step:
+    """`loss` is the step that measured it: the tuning, if there is one."""
+    split, settings = _answered_split(builder, cell), SftAnswering.pick(cell.settings)
+    rows = rows_input(builder, cell, split)
+    used = {"max_new_tokens": settings.max_new_tokens or DEFAULT_NEW_TOKENS}
+    answers = builder.add(
+        ANSWER, f"answers of {name}", settings.model_copy(update=used),
+        {"test": rows, **model_inputs(builder, model)},
+        requirements=_fits(builder, cell, model, to_tune=False),
+    )  # fmt: skip
+    metrics, inputs = metric_inputs(builder, cell)
+    inputs |= {
+        "test": rows,
+        "answers": builder.name_model(answers, model).output(ANSWERS_FILE),
+        "tuning" if loss.kind == TUNE else "loss": loss.output(),
+    }
+    return builder.add(SCORE, f"scores of {name}", {"split": split, "metrics": metrics}, inputs)
+
+
+def _add_table(
+    builder: Builder, entry: Entry, cells: list[Cell[Any]], scored: list[tuple[Model, Stored]]
+) -> None:
+    datasets = [cell.settings.dataset for cell in cells if cell.settings.dataset]
+    notes = [
+        "Loss: mean cross-entropy of the answers' tokens, in nats. Answers are decoded greedily.",
+        *dataset_notes(builder, datasets),
+    ]
+    if any(
+        getattr(cell.settings, "early_stopping", None) and not find_source(builder, cell, "test")
+        for cell in cells
+    ):
+        notes.append("The kept weights were chosen on these rows. For a fair score, add 'test'.")
+    files = prediction_files(entry, scored, ["predictions.jsonl"])
+    builder.tables.append(Table(entry.name, entry.section, "sft", tuple(notes), files))
+
+
+FAMILIES = [
+    Family("finetune", SftFinetune, _plan_tuning),
+    Family("evaluate", SftEvaluate, _plan_scores),
+]

@@ -1,0 +1,163 @@
+"""The steps that `ni` and `sft` share: tune, answer, score.
+
+Answering is a step of its own, so that jobs can share it, and so that neither other test examples
+nor another metric repeat the tuning. A run is the last of the three.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from makelm.errors import UserError
+from makelm.study.builder import Builder
+from makelm.study.fan_out import Cell, Entry
+from makelm.study.instruction_settings import TEXT_METRICS, Scored
+from makelm.study.runs import Model, file_name
+from makelm.study.sources import download_kind, hub_input, local_input
+from makelm.study.steps import Input, Kind, Requirement, Step, Stored
+from makelm.study.sweep import Criterion, Trial, by_replicates, joined_arm, sweep
+from makelm.study.text_models import FP16_WARNING, check_room
+from makelm.study.vae_models import is_vae
+
+HUB_METRIC = download_kind("hub_metric", "download.metric:download_metric", "download_metric")
+VALIDATION_LOSS = Criterion("validation", "loss", maximize=False)
+DEFAULT_NEW_TOKENS = 128
+ANSWERS_FILE = "answers.json"
+Columns = list[tuple[str, str]]
+AddTrial = Callable[[Trial], tuple[Step, Step]]
+"""Gives the step that tunes, and the one that scores what it made."""
+
+
+def answers_kind(family: str) -> Kind:
+    steps = f"makelm.evaluation.instructions.{family}_answers"
+    return Kind(
+        f"{family}_answers", "evaluate", 1, f"{steps}:answer", "generate_answers", batched=True,
+        distributed=True, part_function=f"{steps}:answer_part", part_rule="generate_answers",
+    )  # fmt: skip
+
+
+def metric_columns(settings: Scored, split: str) -> Columns:
+    names = (*TEXT_METRICS, *(metric.column for metric in settings.metrics))
+    return [(split, name) for name in names]
+
+
+def metric_inputs(builder: Builder, cell: Cell[Any]) -> tuple[list[Any], dict[str, Input]]:
+    """The further metrics as a scoring step's setting, and their code as its inputs."""
+    settings: Scored = cell.settings
+    inputs: dict[str, Input] = {}
+    for index, metric in enumerate(settings.metrics):
+        field, role = ("metrics", index), f"metric.{index}"
+        if metric.name.endswith(".py"):
+            inputs[role] = local_input(builder, metric.name, cell.place(*field))
+        else:
+            name = metric.name if "/" in metric.name else f"evaluate-metric/{metric.name}"
+            inputs[role] = hub_input(builder, cell, field, name, HUB_METRIC)
+    return [{**metric.keyed(), "name": metric.stem} for metric in settings.metrics], inputs
+
+
+def model_inputs(builder: Builder, model: Model) -> dict[str, Input]:
+    """An adapter needs the model beneath it too."""
+    assert model.source
+    base = builder.memo.get(("base", model.source))
+    return {"model": model.source, **({"base": base} if base else {})}
+
+
+def text_requirement(
+    builder: Builder, cell: Cell[Any], model: Model, lengths: dict[str, int], *, to_tune: bool
+) -> Requirement:
+    """That `model` writes text and has room for `lengths`. Refuses now what is known already."""
+    place = f"{cell.place('models')}: {model.name}"
+    entry = builder.entries.get(model.name.partition("/")[0])
+    made_by = entry.document.data[entry.section][entry.name] if entry else {}
+    is_encoder = made_by.get("objective") == "mlm" or made_by.get("benchmark") == "glue"
+    if is_encoder or is_vae(builder, model):
+        raise UserError(f"{place} answers no prompts. Use a causal LM or an encoder-decoder.")
+    try:
+        check_room(builder.memo.get(("positions", model.source)), lengths, is_encoder_decoder=False)
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from None
+    if cell.settings.precision == "fp16" and "t5" in model.name.lower():
+        builder.warn(f"{cell.place('precision')}: {FP16_WARNING}")
+    arguments = {"lengths": [list(pair) for pair in lengths.items()], "to_tune": to_tune}
+    return Requirement("model", "makelm.study.text_models:writes_text", place, arguments)
+
+
+def tuned_model(builder: Builder, trial: Trial, tuning: Step) -> Model:
+    """The model that a tuning step makes, under the name of the one it started from."""
+    tuning = builder.name_model(tuning, trial.start)
+    model = replace(trial.start, source=tuning.output("model"))
+    _inherit(builder, model, trial.start, [trial.cell])
+    return model
+
+
+def tune_arm(
+    builder: Builder,
+    cells: Sequence[Cell[Any]],
+    models: Sequence[Model],
+    add_trial: AddTrial,
+    columns: Columns,
+) -> list[tuple[Model, Stored]]:
+    """One arm's selected models, each with the folder of its scores."""
+    tunings: dict[str, Step] = {}
+
+    def add_run(trial: Trial) -> Step:
+        tuning, scores = add_trial(trial)
+        tunings[scores.key] = tuning
+        return scores
+
+    made = []
+    for starts in by_replicates(models):
+        selected = sweep(
+            builder, cells, starts, add_run, task="all", columns=columns, criterion=VALIDATION_LOSS
+        )
+        seeds = cells[0].entry.fan_out.seeds
+        for model, start in zip(selected, (one for one in starts for _ in seeds), strict=True):
+            assert isinstance(model.source, Stored)
+            scores = replace(model.source, subpath=model.source.subpath.removesuffix("model"))
+            # Without a grid, what starts from the model need not wait for its scores.
+            tuning = tunings.get(scores.key)
+            final = replace(
+                model, task=None, source=tuning.output("model") if tuning else model.source
+            )
+            _inherit(builder, final, start, cells)
+            made.append((final, scores))
+    return made
+
+
+def evaluated_cells(entry: Entry, settings: Any) -> list[Cell[Any]]:
+    if entry.grid:
+        message = "nothing is trained here, so nothing is selected. Use 'matrix'."
+        raise entry.document.error((*entry.address, "grid"), message)
+    return [cell for (cell,) in entry.arms(settings)]
+
+
+def as_evaluated(builder: Builder, cell: Cell[Any], model: Model) -> tuple[Model, Stored]:
+    """The run that was added last, in the form that `prediction_files` takes."""
+    arm = {"start_model": model.name, **joined_arm(model, cell)}
+    return replace(model, arm=arm), builder.runs[-1].step
+
+
+def prediction_files(
+    entry: Entry, scored: Sequence[tuple[Model, Stored]], names: Sequence[str]
+) -> dict[str, Stored]:
+    """Each run's files `names`, under `results/predictions` and whatever tells the runs apart."""
+    labels = [{**model.arm, **model.seeds} for model, _ in scored]
+    axes = dict.fromkeys(axis for label in labels for axis in label)
+    varied = [axis for axis in axes if len({repr(label.get(axis)) for label in labels}) > 1]
+    files: dict[str, Stored] = {}
+    for label, (_, folder) in zip(labels, scored, strict=True):
+        title = file_name(entry.name, {axis: label.get(axis) for axis in varied})[:200]
+        if f"predictions/{title}.{names[0]}" in files:
+            title += f"-{len(files)}"
+        for name in names:
+            files[f"predictions/{title}.{name}"] = replace(folder, subpath=folder.subpath + name)
+    return files
+
+
+def _inherit(builder: Builder, model: Model, start: Model, cells: Sequence[Cell[Any]]) -> None:
+    settings = [cell.settings for cell in cells]
+    if any(one.saves_adapter for one in settings):
+        builder.memo["base", model.source] = start.source
+    if positions := builder.memo.get(("positions", start.source)):
+        virtual = max(one.virtual_tokens for one in settings)
+        builder.memo["positions", model.source] = positions - virtual

@@ -1,0 +1,101 @@
+"""Finds the files of an `sft` entry, and adds the steps that read them."""
+
+import re
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from makelm.errors import UserError
+from makelm.study.builder import Builder
+from makelm.study.fan_out import Cell
+from makelm.study.sources import dataset_place, existing_path, find_dataset, local_input
+from makelm.study.steps import Kind, Local, Stored
+
+PREPARE = Kind(
+    "sft_rows", "preprocess", 1, "makelm.data.instructions.sft_rows:prepare_rows", "prepare_task",
+    light=True, batched=True,
+)  # fmt: skip
+_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
+_WORDS = {
+    "train": {"train", "training"},
+    "validation": {"validation", "valid", "val", "dev"},
+    "test": {"test", "testing"},
+}
+
+
+def find_source(builder: Builder, cell: Cell[Any], split: str) -> Local | None:
+    """The files of `split`: those that its own key names, or else the dataset's."""
+    if written := getattr(cell.settings, split):
+        return local_input(builder, written, cell.place(split), _data_files, _format)
+    name = cell.settings.dataset
+    if name is None:
+        return None
+    path = find_dataset(builder, cell, ("dataset",), name).path
+    if path is None:
+        raise cell.error("dataset", f"'{name}' is not on this machine. Give its files a 'path'.")
+    place = dataset_place(builder, name)
+    if existing_path(builder, path, place).is_file() and split != "train":
+        return None
+    source = local_input(builder, path, place, _lister(split), _format)
+    return source if source.files else None
+
+
+def rows_input(builder: Builder, cell: Cell[Any], split: str) -> Stored:
+    settings, source = cell.settings, find_source(builder, cell, split)
+    is_divided = split != "test" and not find_source(builder, cell, "validation")
+    source = source or (find_source(builder, cell, "train") if is_divided else None)
+    if source is None:
+        cure = f"Name their file under '{split}', or a 'dataset' that has a {split}.jsonl."
+        raise cell.error("dataset", f"there are no {split} rows. {cure}")
+    cap = settings.max_train_examples if split == "train" else settings.max_eval_examples
+    dataset = builder.study.datasets.get(settings.dataset)
+    chosen = {
+        "template": settings.prompt_template,
+        "encoding": dataset and dataset.encoding,
+        "holdout": {"fraction": settings.holdout_fraction, "split": split} if is_divided else None,
+        "cap": cap,
+        "seed": settings.subset_seed * bool(cap or is_divided),
+    }
+    name = f"{split} rows of {Path(source.root).name}"
+    return builder.add(PREPARE, name, chosen, {"rows": source}).output()
+
+
+def _data_files(root: Path) -> list[Path]:
+    if root.is_file():
+        return [root]
+    files = [
+        path
+        for path in sorted(root.rglob("*"))
+        if path.suffix.lower() in _SUFFIXES
+        and path.is_file()
+        and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(root).parts)
+    ]
+    if not files:
+        raise UserError(f"{root} holds no file of rows. Use one of {', '.join(_SUFFIXES)}.")
+    return files
+
+
+@cache
+def _lister(split: str) -> Any:
+    """One function for each split, since planning remembers listings by it."""
+    return partial(_split_files, split)
+
+
+def _split_files(split: str, root: Path) -> list[Path]:
+    return [path for path in _data_files(root) if path == root or _split_of(path, root) == split]
+
+
+def _split_of(path: Path, root: Path) -> str | None:
+    """By the outermost name on its path that has a split's word in it."""
+    for part in path.relative_to(root).parts:
+        words = set(re.findall(r"[a-z]+", part.lower()))
+        if len(splits := [split for split, known in _WORDS.items() if words & known]) > 1:
+            cure = "Rename it, or name each split's file under its own key."
+            raise UserError(f"{path} could hold {' or '.join(splits)} rows. {cure}")
+        if splits:
+            return splits[0]
+    return None
+
+
+def _format(path: Path) -> str:
+    return path.suffix.lower()

@@ -1,0 +1,1 @@
+"""Tuning on prompts with their answers."""
