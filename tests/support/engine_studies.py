@@ -18,8 +18,9 @@ TRAINING = {
     "optimizer": {"kind": "adamw", "eps": 1e-4},
     "schedule": {"warmup_fraction": 0},
 }
-_PRETRAINING = TRAINING | {"max_eval_examples": 7, "eval_interval": 3}
-_SHAPE = {"layers": 2, "hidden_size": 16, "heads": 2, "dropout": 0}
+_PRETRAINING = TRAINING | {"max_eval_examples": 7, "eval_interval": 3, "holdout_fraction": 0.1}
+# From the usual small start, so narrow a model gives all inputs nearly the same output.
+_SHAPE = {"layers": 2, "hidden_size": 16, "heads": 2, "dropout": 0, "init_std": 0.2}
 _LLAMA = _SHAPE | {"type": "llama", "heads": 4, "kv_heads": 2, "layers": 3}
 # Unlike Adam, plain SGD without clipping shows a gradient that is wrong by a factor.
 _SGD = {"optimizer": "sgd_momentum", "clip_grad_norm": 0, "learning_rate": 0.3}
@@ -47,11 +48,11 @@ def saved_weights(case):
     }
 
 
-def assert_agree(case, reference, tolerance=1e-4):
+def assert_agree(case, reference, tolerance=1e-4, relative=0):
     """The same curve, scores, weights and files."""
     if "optimizer" in case.step.settings:
         assert len(case.losses()) == case.manifest.result["steps"]
-        assert case.losses() == pytest.approx(reference.losses(), abs=tolerance)
+        assert case.losses() == pytest.approx(reference.losses(), abs=tolerance, rel=relative)
         assert case.manifest.result["tokens"] == reference.manifest.result["tokens"]
         expected = saved_weights(reference)
         assert expected

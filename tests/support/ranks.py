@@ -120,10 +120,13 @@ def _run(executor, step, pause_after):
 
     update, calls = Engine.update, []
 
-    def counted(*arguments):
+    def counted(engine, *arguments):
         calls.append(None)
         LIMITS.signalled = len(calls) == pause_after
-        return update(*arguments)
+        sums = update(engine, *arguments)
+        if executor.resources.tensor_parallel_size > 1:
+            _check_whole_weights_stay_alike(engine)
+        return sums
 
     with mock.patch.object(Engine, "update", counted):
         try:
@@ -135,6 +138,13 @@ def _run(executor, step, pause_after):
             LIMITS.signalled = False
     if executor.rank == 0:
         (executor.store.workdir / "updates.txt").write_text(str(len(calls)))
+
+
+def _check_whole_weights_stay_alike(engine):
+    """They drift apart if the ranks that share a layer draw different dropout for it."""
+    own = [weight.tolist() for weight in engine._trained if weight not in engine._cuts]
+    for stage, weights in engine.gather((engine._stage_index, own)):
+        assert stage != engine._stage_index or weights == own
 
 
 def _be_a_rank(folder, num_ranks):

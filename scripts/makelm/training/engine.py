@@ -16,7 +16,7 @@ from makelm.training.prefetch import Parts, Prefetcher
 
 T = TypeVar("T")
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # The weight itself and Adam's two moments.
 _BYTES_PER_WEIGHT = 12
 
@@ -92,7 +92,7 @@ class Engine:
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(
-            self.device.type, _DTYPES[self.precision], enabled=self.precision != "fp32"
+            self.device.type, DTYPES[self.precision], enabled=self.precision != "fp32"
         )
 
     def update(self, samples: Sequence[int], collate: Collate, learning_rate: float) -> Tensors:

@@ -12,6 +12,7 @@ from makelm.errors import UserError
 from makelm.store.context import StepContext
 from makelm.study.deepspeed_settings import deepspeed_settings
 from makelm.study.training import Training
+from makelm.training.engine import DTYPES
 from makelm.training.objective import Batch, Tensors
 from makelm.training.optimizers import make_optimizer
 from makelm.training.parallel.replicas import only_sums
@@ -26,26 +27,35 @@ class Zero(Sharded):
     def _divide(self, context: StepContext, training: Training) -> None:
         self._deepspeed = _import_deepspeed(self.device)
         gc.collect()  # Frees an earlier trial's engine.
+        starts = {weight: weight.detach().cpu() for weight in self.objective.parameters()}
         # DeepSpeed keeps an fp32 copy of trained weights only, and would round the others.
-        self._originals = {
-            weight: weight.detach().cpu()
-            for weight in self.objective.parameters()
-            if not weight.requires_grad
-        }
-        self._optimizer = make_optimizer(self.objective, training)
+        self._originals = {w: start for w, start in starts.items() if not w.requires_grad}
+        config = self._config(context, training)
+        self._divides_weights = config["zero_optimization"]["stage"] == 3
         try:
-            self._engine, self._zero, *_ = self._deepspeed.initialize(
-                model=self.objective, optimizer=self._optimizer, dist_init_required=False,
-                config=self._config(context, training),
-            )  # fmt: skip
+            self._start_deepspeed(config, training)
         except (ValueError, AssertionError) as error:
             if path := context.resources.deepspeed_config:
                 raise UserError(f"{path}: DeepSpeed refuses it. {error}") from error
             raise
         weakref.finalize(self, self._engine.destroy).atexit = False
-        self._divides_weights = self._engine.zero_optimization_partition_weights()
         self._moments = _MOMENTS[training.optimizer.kind]
         self._start_moments(counts_steps=training.optimizer.kind == "adamw")
+        # It has made those copies from the rounded weights.
+        for weight in self._trained if self.precision != "fp32" else ():
+            self._set_fp32_copy(weight, starts[weight])
+
+    def _start_deepspeed(self, config: dict[str, Any], training: Training) -> None:
+        if self._divides_weights:
+            # One weight at a time: `initialize` would first put the whole model on the device.
+            for weight in self.objective.parameters():
+                weight.data = weight.data.to(DTYPES[self.precision])
+            self._deepspeed.zero.Init(self.objective, config_dict_or_path=config)
+            self.objective.to(self.device)
+        self._optimizer = make_optimizer(self.objective, training)
+        self._engine, self._zero, *_ = self._deepspeed.initialize(
+            model=self.objective, optimizer=self._optimizer, config=config, dist_init_required=False
+        )
 
     def _config(self, context: StepContext, training: Training) -> dict[str, Any]:
         config = deepspeed_settings(context.resources) | {
@@ -125,13 +135,16 @@ class Zero(Sharded):
     def _set_weight(self, weight: nn.Parameter, whole: Tensor) -> None:
         with self._deepspeed.zero.GatheredParameters(weight, modifier_rank=0):
             weight.data.copy_(whole)
-        utils = self._deepspeed.utils
         if weight in self._originals:
             self._originals[weight] = _on_host(whole)
-        elif self._divides_weights:
-            utils.safe_set_local_fp32_param(weight, self._own_run(weight, whole))
         else:
-            utils.safe_set_full_fp32_param(weight, whole)
+            self._set_fp32_copy(weight, whole)
+
+    def _set_fp32_copy(self, weight: nn.Parameter, whole: Tensor) -> None:
+        if self._divides_weights:
+            self._deepspeed.utils.safe_set_local_fp32_param(weight, self._own_run(weight, whole))
+        else:
+            self._deepspeed.utils.safe_set_full_fp32_param(weight, whole)
 
     def _whole_moments(self, weight: nn.Parameter) -> Moments:
         get = self._deepspeed.utils.safe_get_full_optimizer_state
