@@ -1,5 +1,4 @@
 import pytest
-
 from support.hostile_names import NAMES
 from support.stored_results import DIVERGED, anything, report
 from support.studies import Project, tiny_bert, tiny_glue
@@ -15,7 +14,7 @@ def hostile(tmp_path_factory):
         finetune={"my_glue": tiny_glue(grid={"learning_rate": [1e-4, 3e-4]}, seeds=[0])},
         report={"title": " ".join(NAMES), "baseline": {"arm": NAMES[0]}},
     )
-    project.study["datasets"]["glue"]["note"] = " ".join(NAMES)
+    project.study["datasets"]["glue"]["note"] = " ".join([*NAMES, "日本"])
 
     def make_up(run):
         lost = run.entry == "my_glue" and run.arm["arm"] == NAMES[-1] and run.seeds["pretrain_seed"]

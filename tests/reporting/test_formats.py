@@ -5,10 +5,10 @@ import csv
 from xml.etree import ElementTree
 
 from markdown_it import MarkdownIt
-
-from makelm.reporting.latex import latex_text
 from support.hostile_names import NAMES
 from support.pages import Page
+
+from makelm.reporting.latex import latex_text
 
 
 def test_html(hostile):

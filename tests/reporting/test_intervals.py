@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 from scipy import stats
 from sklearn.metrics import f1_score, matthews_corrcoef
+from support.simulated_studies import WORLDS, simulate
 
 from makelm.reporting import resampling
 from makelm.reporting.intervals import Sample, difference, holm, mean_of
 from makelm.reporting.resampling import resample
 from makelm.reporting.wording import format_number, format_p
-from support.simulated_studies import WORLDS, simulate
 
 ARM, BASE = [71.0, 73.5, 72.2, 70.9], [70.1, 71.0, 71.9, 69.0]
 

@@ -2,6 +2,9 @@ import json
 from urllib.parse import unquote
 
 import pytest
+from support.pages import Page
+from support.stored_results import MadeUp, anything, classified, fill, held_out, report
+from support.studies import Project, tiny_bert, tiny_glue
 
 from makelm.cli.main import main
 from makelm.files import locked
@@ -13,9 +16,6 @@ from makelm.reporting.plots.curves import training_curves
 from makelm.reporting.plots.scores import scores_by_tokens
 from makelm.store.published import read_record
 from makelm.training.scores import make_scores
-from support.pages import Page
-from support.stored_results import MadeUp, anything, classified, fill, held_out, report
-from support.studies import Project, tiny_bert, tiny_glue
 
 
 def findings_of(project, make_up=anything):

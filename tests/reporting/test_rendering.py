@@ -4,12 +4,12 @@ import shutil
 import subprocess
 
 import pytest
+from support.browser import open_browser
+from support.hostile_names import NAMES
 
 from makelm.reporting.latex import to_latex
 from makelm.reporting.protocol import Note
 from makelm.reporting.sheets import Sheet
-from support.browser import open_browser
-from support.hostile_names import NAMES
 
 pytestmark = pytest.mark.rendering
 
@@ -78,14 +78,14 @@ def test_a_table_compiles_as_it_is(hostile, tmp_path):
     text = compiled(tmp_path / shutil.copy(hostile.workdir / "results" / "my_glue.tex", tmp_path))
     assert all(part in text for part in ("<script>alert(1)</script>", "=1+1", "b & 50%", "±"))
     assert "\\input{y}" in text
-    assert "1 diverged" in text
+    assert "(1) 1 diverged, a test needs two seeds." in text
 
 
 def test_tables_and_plots_go_into_a_paper(hostile, tmp_path):
     for name in ("my_glue.tex", "bert.tex", "plots/bert-training-loss.pdf"):
         shutil.copy(hostile.workdir / "results" / name, tmp_path)
     (tmp_path / "paper.tex").write_text(PAPER)
-    text = compiled(tmp_path / "paper.tex")
+    text = " ".join(compiled(tmp_path / "paper.tex").split())
     assert all(part in text for part in ("Table 4", "bert: training loss", "After."))
 
 

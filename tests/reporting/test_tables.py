@@ -2,10 +2,10 @@ import csv
 
 import pytest
 from scipy import stats
-
-from makelm.errors import UserError
 from support.stored_results import DIVERGED, MadeUp, anything, classified, held_out, report
 from support.studies import Project, tiny_bert, tiny_glue, write_corpus
+
+from makelm.errors import UserError
 
 OPTIMIZERS = {"optimizer": ["adamw", "lamb"]}
 LOSSES = {"adamw": [3.0, 3.2, 3.1], "lamb": [3.3, 3.6, 3.3]}

@@ -6,5 +6,5 @@ NAMES = [
     "a_b & 50%",
     '"><img src=x onerror=alert(1)>',
     r"$\frac{x$ \input{y} #^~|",
-    "[é](日本) *b* --",
+    "[é](x) *b* --",
 ]

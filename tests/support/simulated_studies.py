@@ -39,12 +39,10 @@ def draw_arm(random, world, seeds, mean):
 
 
 def as_sample(scores):
-    values = dict(enumerate(scores.mean(1)))
-    resampled = {
-        seed: resample({"m": row}, {"metric": "m", "value": values[seed], "fingerprint": ""}).values
-        for seed, row in enumerate(scores)
-    }
-    return Sample(values, resampled, EXAMPLES)
+    """A mean's resamples are linear in it, so one call stands for all the seeds' own."""
+    score = {"metric": "m", "value": scores.mean(), "fingerprint": ""}
+    resampled = resample({"m": scores.mean(0)}, score)
+    return Sample(dict(enumerate(scores.mean(1).tolist())), {0: resampled.values}, resampled.units)
 
 
 def simulate(name, seeds, gap):

@@ -3,11 +3,14 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import replace
 
-from makelm.reporting.sheets import Sheet
+from makelm.reporting.protocol import Note
+from makelm.reporting.sheets import REMARKS, Sheet
 from makelm.reporting.text_formats import one_line
 
 _WIDTH_IN_CHARACTERS = 112
+_COLUMN_IN_CHARACTERS = 56
 _LINES_IN_A_FLOAT = 36
 # LaTeX can hold back only so many floats.
 _FLOATS_BEFORE_A_BREAK = 16
@@ -42,7 +45,7 @@ _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"r
 
 
 def to_latex(sheets: Sequence[Sheet]) -> str:
-    floats = [text for sheet in sheets for text in _floats(sheet)]
+    floats = [text for sheet in sheets for text in _floats(_with_footnotes(sheet))]
     for index in range(_FLOATS_BEFORE_A_BREAK, len(floats), _FLOATS_BEFORE_A_BREAK):
         floats[index] = f"\\clearpage\n{floats[index]}"
     return "\n".join([_HEAD, *floats, "\\makelmend\n"])
@@ -62,6 +65,20 @@ def _character(char: str) -> str:
         return f"\\{_ACCENTS[accents[0]]}{{{letter}}}"
     # pdfLaTeX stops at a character that it has no font for; XeLaTeX and LuaLaTeX don't.
     return f"\\ifdefined\\Umathchar {char}\\else(U+{ord(char):04X})\\fi{{}}"
+
+
+def _with_footnotes(sheet: Sheet) -> Sheet:
+    """Remarks become numbers, spelled out beneath: in a column they would push figures aside."""
+    if sheet.headings[-1] != REMARKS:
+        return sheet
+    remarks = dict.fromkeys(line[-1] for line in sheet.lines if line[-1])
+    marks = {remark: f"({number})" for number, remark in enumerate(remarks, 1)}
+    return replace(
+        sheet,
+        headings=[*sheet.headings[:-1], "note"],
+        lines=[[*line[:-1], marks.get(line[-1], "")] for line in sheet.lines],
+        notes=[*(Note(f"{mark} {remark}.") for remark, mark in marks.items()), *sheet.notes],
+    )
 
 
 def _floats(sheet: Sheet) -> list[str]:
@@ -96,9 +113,12 @@ def _tabular(columns: str, rows: list[list[str]]) -> str:
 
 
 def _wrapped(sheet: Sheet, pages: list[list[str]]) -> list[str]:
+    # In a paper of two columns, the starred float spans both.
+    is_wide = len(sheet.blocks(_COLUMN_IN_CHARACTERS, gap=3)) > 1
+    kind = "table*" if is_wide else "table"
     return [
-        "\\begin{table}[!htbp]\n\\centering\\small\n"
+        f"\\begin{{{kind}}}[!htbp]\n\\centering\\small\n"
         f"\\caption{{{latex_text(sheet.title)}{' (continued)' if index else ''}}}\\smallskip\n"
-        f"{''.join(page)}\\end{{table}}\n"
+        f"{''.join(page)}\\end{{{kind}}}\n"
         for index, page in enumerate(pages)
     ]

@@ -16,6 +16,8 @@ from makelm.reporting.tables import EntryTable
 from makelm.reporting.wording import format_number, format_p
 from makelm.study.runs import Labels, describe
 
+REMARKS = "remarks"
+
 
 @dataclass(frozen=True)
 class Sheet:
@@ -128,7 +130,7 @@ def _differences(built: EntryTable, comparisons: list[Comparison], baseline: Lab
     ]
     return Sheet(
         f"{built.table.entry} against {describe(baseline)}",
-        [*labels, "difference", "95% interval", "p", "Holm p", "n", *["remarks"] * has_remarks],
+        [*labels, "difference", "95% interval", "p", "Holm p", "n", *[REMARKS] * has_remarks],
         lines,
         len(labels),
         comparison_notes(comparisons),

@@ -34,7 +34,6 @@ class Sketch:
     points: str
     low: float
     high: float
-    last_step: int
 
 
 @dataclass(frozen=True)
@@ -138,7 +137,7 @@ def _sketches(history: list[dict[str, Any]]) -> Iterator[Sketch]:
             f"{((high - y) / (high - low) if high > low else 0.5) * _SKETCH_HEIGHT:.0f}"
             for x, y in zip(line.x, line.y, strict=True)
         )
-        yield Sketch(title, points, low, high, last)
+        yield Sketch(title, points, low, high)
 
 
 def _listing(values: Mapping[str, Any]) -> str:
@@ -147,7 +146,7 @@ def _listing(values: Mapping[str, Any]) -> str:
 
 def _dotted(values: Mapping[str, Any], prefix: str) -> Iterator[str]:
     for name, value in values.items():
-        if isinstance(value, dict) and value:
+        if isinstance(value, dict):
             yield from _dotted(value, f"{prefix}{name}.")
         elif value is not None:
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

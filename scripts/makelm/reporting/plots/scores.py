@@ -14,6 +14,7 @@ from makelm.store.manifest import Manifest
 from makelm.study.steps import Stored
 
 _STEP_AXIS = "pretrain_step"
+_MODEL_STAGES = ("pretrain", "finetune", "evaluate")
 
 
 def scores_by_tokens(built: EntryTable, results: Results) -> Iterator[LineChart]:
@@ -52,27 +53,26 @@ def scores_by_category(found: Sequence[CategoryScores]) -> Iterator[DotChart]:
 
 def _tokens(cell: Cell, step: object, results: Results) -> float | None:
     """The mean over the cell's models of what they had been trained on at that step."""
-    counts = []
-    for outcome, _ in cell.parts[0].scored:
-        assert outcome.manifest
-        for origin in _with_snapshots(outcome.manifest, results):
-            snapshots = origin.result["snapshots"]
-            counts.append(origin.result["tokens"] if step == "final" else snapshots.get(str(step)))
+    origins = {
+        origin.key: origin.result
+        for outcome, _ in cell.parts[0].scored
+        if outcome.manifest
+        for origin in _with_snapshots(outcome.manifest, results)
+    }
+    counts = [
+        result["tokens"] if step == "final" else result["snapshots"].get(str(step))
+        for result in origins.values()
+    ]
     return fmean(counts) if counts and None not in counts else None
 
 
 def _with_snapshots(manifest: Manifest, results: Results) -> Iterator[Manifest]:
     """The nearest pretraining runs before this step that saved snapshots."""
-    if "chosen" in manifest.result:
-        chosen = manifest.result["chosen"].values()
-        sources = [source for source in manifest.inputs.values() if source["key"] in chosen]
-    else:
-        sources = [source for role, source in manifest.inputs.items() if role == "model"]
-    for source in sources:
-        parent = (
-            results.manifest(Stored(source["stage"], source["key"])) if "key" in source else None
-        )
-        if parent and "snapshots" in parent.result:
-            yield parent
-        elif parent:
-            yield from _with_snapshots(parent, results)
+    chosen = manifest.result.get("chosen", {}).values()
+    parents = {
+        Stored(source["stage"], source["key"])
+        for source in manifest.inputs.values()
+        if source.get("stage") in _MODEL_STAGES and (not chosen or source["key"] in chosen)
+    }
+    for parent in filter(None, map(results.manifest, parents)):
+        yield from [parent] if "snapshots" in parent.result else _with_snapshots(parent, results)
