@@ -55,8 +55,8 @@ def _groups(document: Document, address: Address) -> list[Address]:
 
 def _carry_task(job: Conversion, document: Document, address: Address) -> None:
     options = Options.of(job.file, document, address)
-    for name in ("command", "arguments", "envVars", "datasets"):
-        options.expand(name)
+    for key in ("command", "arguments", "envVars", "datasets"):
+        options.expand(key)
     variables = _variables(job.file, document, address)
     script = Script(job.file.path)
     script.scope.variables = {item.name: [str(item.raw)] for item in variables if item.raw}

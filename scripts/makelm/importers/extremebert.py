@@ -120,7 +120,7 @@ def _carry_system(job: Conversion, options: Options) -> None:
     if groups and sorted(listed) != cards:
         job.differs("Fine-tuning may use every GPU, and no two trials share one.")
     resources = job.profile.at("resources")
-    memory = options.get_or("SYSTEM.MAX_MEMORY_IN_GB", number, 16)
+    memory = options.get_or("SYSTEM.MAX_MEMORY_IN_GB", number, 16.0)
     resources.put("preprocess.memory", f"{memory.value:g}GB", memory)
     resources.put("pretrain.gpus", gpus)
     resources.put("pretrain.micro_batch_size", _MICRO_BATCH_SIZE)

@@ -25,6 +25,7 @@ from makelm.importers.values import (
 )
 from makelm.importers.variables import carry_variables
 
+_DEFAULT_SPLIT: list[float] = [969, 30, 1]
 _SMALL_HOLDOUT = 0.001
 
 
@@ -144,7 +145,7 @@ def _carry_data(job: Conversion, flags: Options, entry: Section) -> None:
     entry.put("corpus", names, given)
     entry.put("corpus_weights", weights)
 
-    split = flags.get_or("--split", _split, [969, 30, 1])
+    split = flags.get_or("--split", _split, _DEFAULT_SPLIT)
     if split.value[1:] and split.value[1]:
         entry.put("split", split)
     else:
@@ -174,7 +175,8 @@ def _split(raw: object) -> list[float]:
 def _carry_checkpoints(flags: Options) -> None:
     save, load = flags.get("--save", path), flags.get("--load", path)
     same = save and load and PurePosixPath(save.value) == PurePosixPath(load.value)
-    if load and (not same or flags.get("--finetune", switch)):
+    finetunes = flags.get("--finetune", switch)
+    if load and (finetunes or not same):
         load.leave(
             "The study trains from scratch: Megatron's checkpoints don't load. To go on from "
             "one, convert it to a `transformers` folder and name that as `model.checkpoint`.",

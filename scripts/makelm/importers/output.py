@@ -22,7 +22,7 @@ class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
-    def represent_list(self, data: Any) -> yaml.Node:
+    def represent_list(self, data: Any) -> yaml.SequenceNode:
         # A placeholder gets a line of its own.
         is_plain = not any(find_placeholders(data))
         return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=is_plain)

@@ -64,7 +64,8 @@ def carry_task(job: Conversion, task: Task) -> str:
         entry.put("precision", read_precision(flags))
     _carry_tracking(job, task)
     for flag in flags:
-        if not flag.targets and NEUTRAL.get(flag.name.lstrip("-")) in map(str.lower, flag.raw):
+        neutral = NEUTRAL.get(flag.name.lstrip("-"))
+        if not flag.targets and [word.lower() for word in flag.raw] == [neutral]:
             flag.leave("At this value it does what makelm does.")
     flags.leave(HARMLESS)
     flags.leave(CHANGING, matters=True)

@@ -85,13 +85,13 @@ class _TabsAsSpaces(yaml.BaseLoader):
     """Lets a tab separate words. Within a value it stays a tab."""
 
     def peek(self, index: int = 0) -> str:
-        char: str = super().peek(index)  # type: ignore[no-untyped-call]
+        char: str = super().peek(index)
         return " " if char == "\t" else char
 
 
 def _compose(path: Path, text: str) -> yaml.Node | None:
     try:
-        return yaml.compose(text, Loader=yaml.BaseLoader)  # type: ignore[no-any-return]
+        return yaml.compose(text, Loader=yaml.BaseLoader)
     except yaml.scanner.ScannerError:
         if "\t" not in text:
             raise
@@ -101,7 +101,7 @@ def _compose(path: Path, text: str) -> yaml.Node | None:
         cure = "Indent with spaces, not tabs."
         raise UserError(f"{path}:{line}: tabs and spaces mix, so the nesting is unclear. {cure}")
     text = re.sub(r"^\t+", lambda tabs: tabs[0].expandtabs(), text, flags=re.MULTILINE)
-    return yaml.compose(text, Loader=_TabsAsSpaces)  # type: ignore[no-any-return]
+    return yaml.compose(text, Loader=_TabsAsSpaces)
 
 
 def read_small_file(path: Path) -> str:
