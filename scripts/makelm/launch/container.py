@@ -33,7 +33,7 @@ _IMAGE_FOLDERS = {"/", "/bin", "/etc", "/lib", "/opt", "/usr", "/usr/bin", "/usr
 _PYTHON_ENV = {"PYTHONPATH": str(_SOURCE), "PYTHONNOUSERSITE": "1", "PYTHONSAFEPATH": "1"}
 # An engine's container would outlive a killed client, and go on using its cards. So the client's
 # input stays open for as long as it lives, and the container ends when that input closes.
-_WHILE_CLIENT_LIVES = "exec 2>&-; while kill -0 $$; do sleep 0.5; done"
+_WHILE_CLIENT_LIVES = "trap '' INT TERM USR1; exec 2>&-; while kill -0 $$; do sleep 0.5; done"
 _END_WITH_INPUT = 'exec 3<&0 </dev/null; (cat; kill -KILL $$) <&3 >/dev/null 2>&1 & exec "$@" 3<&-'
 
 

@@ -126,6 +126,7 @@ class Supervisor:
         job, code = attempt.job, self._exit_code(attempt.job.name)
         refused = attempt.is_submitted and not attempt.job_id
         subject = f"job {attempt.job_id}" if attempt.job_id else "the job"
+        log_path = self.launch.workdir / self.launch.log(job.rule, job.name)
         if refused:
             message = attempt.report
         elif code == PAUSED and attempt.is_submitted:
@@ -137,6 +138,8 @@ class Supervisor:
         else:
             ending = f"ended with exit code {code}" if code else "ended before its work was done"
             message = f"{subject} {attempt.report or ending}."
+            if attempt.is_submitted and not attempt.report and not log_path.exists():
+                message += f" It wrote no log: check that the nodes see {self.launch.workdir}."
             if code == _KILLED or "memory" in attempt.report.lower():
                 message += (
                     " If it ran out of memory, lower 'micro_batch_size' or raise 'memory' in the "
@@ -149,5 +152,5 @@ class Supervisor:
             "message": message,
             # The same request was accepted before: the scheduler may only be busy.
             "bad_input": refused and job.name not in self._once_accepted,
-            "log": str(self.launch.workdir / self.launch.log(job.rule, job.name)),
+            "log": str(log_path),
         }

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import os
 import sys
 from typing import TYPE_CHECKING
@@ -30,8 +31,8 @@ def run(arguments: argparse.Namespace) -> None:
     from makelm.launch.profile import find_profile
 
     make_workdir(arguments.workdir)
-    command = [
-        *(sys.executable, "-P", "-m", "snakemake"),
+    # The Snakefile reads the profile's name from here.
+    sys.argv[1:] = [
         *("--snakefile", str(assets_folder() / "Snakefile")),
         *("--profile", str(find_profile(arguments.profile))),
         *("--directory", str(arguments.workdir)),
@@ -44,4 +45,9 @@ def run(arguments: argparse.Namespace) -> None:
         "workdir": str(arguments.workdir),
         "redo": arguments.redo,
     }
-    os.execve(sys.executable, command, {**os.environ, "MAKELM_RUN": json.dumps(request)})
+    os.environ["MAKELM_RUN"] = json.dumps(request)
+    # Snakemake sets up its own logging. It runs in this process, which has makelm loaded already.
+    logging.getLogger().handlers.clear()
+    from snakemake.cli import main
+
+    main(sys.argv[1:])
