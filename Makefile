@@ -12,19 +12,20 @@ BENCH := .venv/.bench-installed
 # Single quotes keep spaces and shell characters in users' paths whole.
 quote = '$(subst ','\'',$(1))'
 STUDY = $(call quote,$(CONFIG)) --workdir $(call quote,$(WORKDIR))
+GIVEN_CONFIG = $(if $(filter file,$(origin CONFIG)),,$(call quote,$(CONFIG)))
 WHERE = --profile $(call quote,$(PROFILE))
 
 .DEFAULT_GOAL := all
-.PHONY: all plan status report dag install containers lint format reference bench help \
+.PHONY: all plan status report dag doctor install containers lint format reference bench help \
 	test test-cluster test-faults test-install test-rendering test-slow
 
 all: $(RUNTIME) ## Run the study; ARGS= goes to Snakemake
 	@$(BIN)/makelm run $(STUDY) $(WHERE) -- $(ARGS)
 
 status: $(RUNTIME) ## Show what is done, running, queued and failed
-	@$(BIN)/makelm status $(STUDY)
+	@$(BIN)/makelm status $(GIVEN_CONFIG) --workdir $(call quote,$(WORKDIR))
 
-plan: $(RUNTIME) ## Check the study, and say what would run and why
+plan: $(RUNTIME) ## Check the study; say what would run, why, and its cost
 	@$(BIN)/makelm plan $(STUDY) $(WHERE)
 
 report: $(RUNTIME) ## Write the report of what is done so far
@@ -32,6 +33,9 @@ report: $(RUNTIME) ## Write the report of what is done so far
 
 dag: $(RUNTIME) ## Print the graph of all steps for Graphviz
 	@$(BIN)/makelm dag $(STUDY)
+
+doctor: $(RUNTIME) ## Check this machine for the profile; ARGS=--submit also runs a job
+	@$(BIN)/makelm doctor --workdir $(call quote,$(WORKDIR)) $(WHERE) $(ARGS)
 
 install: $(RUNTIME) ## Only set up .venv/
 
