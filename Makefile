@@ -12,7 +12,8 @@ BENCH := .venv/.bench-installed
 # Single quotes keep spaces and shell characters in users' paths whole.
 quote = '$(subst ','\'',$(1))'
 STUDY = $(call quote,$(CONFIG)) --workdir $(call quote,$(WORKDIR))
-GIVEN_CONFIG = $(if $(filter file,$(origin CONFIG)),,$(call quote,$(CONFIG)))
+# Without CONFIG=, the study that last ran in the workdir.
+LAST_STUDY = $(if $(filter file,$(origin CONFIG)),,$(call quote,$(CONFIG))) --workdir $(call quote,$(WORKDIR))
 WHERE = --profile $(call quote,$(PROFILE))
 
 .DEFAULT_GOAL := all
@@ -23,13 +24,13 @@ all: $(RUNTIME) ## Run the study; ARGS= goes to Snakemake
 	@$(BIN)/makelm run $(STUDY) $(WHERE) -- $(ARGS)
 
 status: $(RUNTIME) ## Show what is done, running, queued and failed
-	@$(BIN)/makelm status $(GIVEN_CONFIG) --workdir $(call quote,$(WORKDIR))
+	@$(BIN)/makelm status $(LAST_STUDY)
 
 plan: $(RUNTIME) ## Check the study; say what would run, why, and its cost
 	@$(BIN)/makelm plan $(STUDY) $(WHERE)
 
 report: $(RUNTIME) ## Write the report of what is done so far
-	@$(BIN)/makelm report $(STUDY)
+	@$(BIN)/makelm report $(LAST_STUDY)
 
 dag: $(RUNTIME) ## Print the graph of all steps for Graphviz
 	@$(BIN)/makelm dag $(STUDY)
