@@ -17,9 +17,7 @@ _MAX_LISTED = 20
 
 
 def register(commands: "Commands") -> None:
-    parser = commands.add_parser(
-        "plan", help="check a study; say what runs, why, and its cost"
-    )
+    parser = commands.add_parser("plan", help="check a study; say what runs, why, and its cost")
     options.add_study(parser)
     options.add_profile(parser)
     options.add_redo(parser)
