@@ -48,7 +48,7 @@ def name_of(job: Any) -> str:
     return str(job.wildcards_dict.get("job", ""))
 
 
-class _Supervised(Executor):
+class _Supervised(Executor):  # type: ignore[misc]
     supervisor: Supervisor
     submits = False
 

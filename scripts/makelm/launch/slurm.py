@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -79,7 +79,7 @@ def misfit(resources: Resources, gpu_type: str | None, nodes: list[Nodes]) -> st
             return f"asks for the partition '{name}', which Slurm lacks. {suggest(name, known)}"
     place = f"partition '{resources.partition}'" if resources.partition else "the cluster"
     fitting = [group for group in nodes if group.partition in named]
-    needs = {
+    needs: dict[str, tuple[int, Callable[[Nodes], int], str]] = {
         f"{gpu_type or ''} GPUs".strip(): (resources.gpus, lambda n: n.gpus(gpu_type), "gpus"),
         "CPUs": ((resources.threads or 1) * resources.local_ranks, lambda n: n.cpus, "threads"),
         "MB of memory": (resources.memory_mb, lambda n: n.memory_mb, "memory"),

@@ -24,7 +24,7 @@ common_settings = CommonSettings(
 _UNLISTED_SECONDS = 180
 
 
-class Executor(RemoteExecutor):
+class Executor(RemoteExecutor):  # type: ignore[misc]
     # Every start of Snakemake imports this module, so the methods import what they need.
     supervisor: "Supervisor"
 
@@ -51,7 +51,7 @@ class Executor(RemoteExecutor):
         else:
             self.report_job_submission(SubmittedJobInfo(job, external_jobid=job_id))
 
-    async def check_active_jobs(self, active_jobs: list[Any]) -> AsyncIterator[Any]:  # type: ignore[override]
+    async def check_active_jobs(self, active_jobs: list[Any]) -> AsyncIterator[Any]:
         from makelm.launch.pjm.scheduler import State, status
 
         for job in active_jobs:
