@@ -5,6 +5,7 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.instructions import DATASETS, NI_SAMPLES, scored_ni, scored_sft, write_jsonl
 from support.studies import SAMPLES, Project, tiny_bert, tiny_glue
 
 from makelm.errors import UserError
@@ -64,7 +65,7 @@ def study(tmp_path, **entry):
     )
 
 
-def search(project, parts=1):
+def search(project, parts=1, split="validation"):
     """Runs the contamination steps, which need no model. Returns each task's scores and rows."""
     plan, found = project.plan(), {}
     executor = Executor(plan.store)
@@ -72,11 +73,11 @@ def search(project, parts=1):
         if step.kind.name == "contamination_search":
             for part in reversed(range(parts)):
                 executor.run_part(step, part, parts)
-        if step.kind.name in ("task", "contamination_search", "contamination"):
+        if step.kind.rule in ("prepare_task", "find_contamination"):
             executor.run(step)
     for run in plan.graph.outline.runs:
         if run.entry == "overlap":
-            lines = (plan.store.folder(run.step) / "examples-validation.jsonl").read_text()
+            lines = (plan.store.folder(run.step) / f"examples-{split}.jsonl").read_text()
             scores = plan.store.manifest(run.step).result["scores"]
             values = {score["metric"]: score["value"] for score in scores}
             found[run.task] = values, list(map(json.loads, lines.splitlines()))
@@ -105,6 +106,33 @@ def test_planted_examples_are_found_by_any_number_of_jobs(tmp_path, monkeypatch)
     assert short and results[0]["sst2"][0] == pytest.approx(expected)
 
 
+def test_instructions_count_by_their_inputs_and_answers_but_not_their_definition(tmp_path):
+    name = (NI_SAMPLES / "splits/default/test_tasks.txt").read_text().split()[0]
+    task = json.loads((NI_SAMPLES / "tasks" / f"{name}.json").read_text())
+    system = {"role": "system", "content": task["Definition"][0]}
+    rows = [
+        {
+            "messages": [
+                system,
+                {"role": "user", "content": text},
+                {"role": "assistant", "content": "No"},
+            ]
+        }
+        for text in ("This one is nowhere in the corpus", task["Instances"][1]["input"])
+    ]
+    write_jsonl(tmp_path / "test.jsonl", rows)
+    evaluate = {
+        "ni": scored_ni(models=["copy_input"], tasks=[name], max_eval_instances_per_task=100),
+        "own": scored_sft(models=["hf://acme/gpt"], dataset=None, test="test.jsonl"),
+        "overlap": {"benchmark": "contamination", "corpus": "text", "min_words": 3},
+    }
+    project = Project(tmp_path, datasets=DATASETS, evaluate=evaluate)
+    project.corpus.write_text(f"{task['Definition'][0]}\n\n{task['Instances'][1]['input']}")
+    found = search(project, split="test")
+    for entry in ("ni", "own"):
+        assert [row["index"] for row in found[entry][1] if row["contaminated"]] == [1]
+
+
 def test_adding_it_changes_no_other_key_and_new_seeds_do_not_repeat_it(tmp_path):
     project = study(tmp_path)
     with_it = list(project.plan().todo.values())[:-1]
@@ -118,7 +146,7 @@ def test_adding_it_changes_no_other_key_and_new_seeds_do_not_repeat_it(tmp_path)
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
-        ({"entries": ["bert"]}, "'bert' is no GLUE or NI entry"),
+        ({"entries": ["bert"]}, "'bert' is no GLUE, NI or sft entry"),
         ({"corpus": ["txet"]}, "Did you mean 'text'"),
         ({"seeds": [0, 1]}, "nothing to select and draws nothing"),
     ],

@@ -5,6 +5,7 @@ import json
 import pytest
 import yaml
 from support.gpt import tiny_gpt, tiny_lm
+from support.instructions import DATASETS, scored_sft, tiny_model, tiny_ni, tiny_sft
 from support.studies import ROOT, Project, tiny_bert, tiny_glue
 from support.vaes import tiny_scoring, tiny_vae, vae_project
 
@@ -61,6 +62,35 @@ def test_tokens_and_disk_in_an_empty_workdir_are_near_what_a_run_then_gives(tmp_
             assert guess.tokens == pytest.approx(tokens, rel=leeway), step.name
             size = size_of(plan.store.folder(step.output()))
             assert guess.disk_bytes == pytest.approx(size, rel=0.1), step.name
+
+
+def test_instruction_tuning_is_estimated_by_its_method(tmp_path):
+    t5 = tiny_model(tmp_path / "t5", d_model=64, d_kv=16, d_ff=256)
+    gpt = tiny_model(tmp_path / "gpt", "gpt2", n_embd=64)
+    finetune = {
+        "tk": tiny_ni(
+            models=[t5], max_source_length=400, matrix={"method": ["all_weights", "lora"]}
+        ),
+        "own": tiny_sft(models=[gpt], method="lora", lora={"merge": True}),
+    }
+    evaluate = {"again": scored_sft(models=["own"])}
+    project = Project(tmp_path, datasets=DATASETS, finetune=finetune, evaluate=evaluate)
+    plan = project.plan()
+    guesses = estimate_cost(plan, read_profile(None)).steps
+    for step in plan.todo.values():
+        guess = guesses[step.key]
+        assert guess.disk_bytes and bool(guess.device_hours) == step.kind.distributed, step.name
+        if step.kind.stage in ("preprocess", "finetune"):
+            Executor(plan.store).run(step)
+        if step.kind.stage == "finetune":
+            size = size_of(plan.store.folder(step.output()))
+            assert guess.disk_bytes == pytest.approx(size, rel=0.2), step.name
+    tokens = {manifest["result"]["tokens"] for manifest in project.manifests("finetune").values()}
+    for entry in finetune.values():
+        entry["steps"] *= 4
+    longer = estimates(project, "finetune")
+    assert {guess.tokens for guess in longer} == {4 * count for count in tokens}
+    assert all(guess.basis.startswith("measured") for guess in longer)
 
 
 def test_a_run_four_times_as_long_goes_by_the_measured_one(project):

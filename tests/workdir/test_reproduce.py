@@ -6,9 +6,11 @@ import pytest
 import yaml
 from support.hub_client import client_process
 from support.hub_server import HubServer
+from support.instructions import DATASETS, scored_ni
 from support.studies import SAMPLES, Project, tiny_bert, tiny_glue, write_corpus
 
 from makelm.errors import UserError
+from makelm.files import write_json
 from makelm.reporting.pinned_study import pinned_study
 from makelm.store.execute import Executor
 from makelm.store.plan import make_plan
@@ -81,6 +83,20 @@ def test_other_data_is_refused(unrun, tmp_path, monkeypatch, named_files, name, 
         UserError, match=f"not the files that the results came from:\n.*({problem})"
     ):
         plan_of(pinned, tmp_path / "empty")
+
+
+def test_ngc_versions_and_metrics_are_pinned_too(tmp_path):
+    entry = scored_ni(models=["ngc://acme/gpt"], metrics=["sacrebleu"])
+    project = Project(tmp_path, datasets=DATASETS, evaluate={"ni": entry})
+    revisions = {"ngc:acme/gpt": "1.10", "space:evaluate-metric/sacrebleu@main": "a" * 40}
+    write_json(project.workdir / "makelm.lock", {"revisions": revisions})
+    plan = plan_of(pin(project), tmp_path / "empty")
+    fetched = {step.kind.name: step.settings for step in plan.todo.values()}
+    assert fetched["ngc_model"]["version"] == "1.10"
+    assert fetched["hub_metric"]["revision"] == "a" * 40
+    project.study["pins"] = {"revisions": {"model:acme/bert@main": "v1"}}
+    with pytest.raises(UserError, match="'v1' pins nothing"):
+        project.plan()
 
 
 def test_the_pinned_commit_is_fetched_after_the_branch_has_moved(project, tmp_path):

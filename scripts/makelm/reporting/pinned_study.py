@@ -10,6 +10,7 @@ from makelm.store.lock_file import read_pins
 from makelm.store.published import results_folder
 from makelm.store.store import Store
 from makelm.study.builder import Outline
+from makelm.study.pins import revision_field
 from makelm.study.steps import Stored
 
 _HEADER = """\
@@ -52,7 +53,7 @@ def _revisions(outline: Outline, store: Store) -> dict[str, str]:
     locked, revisions = read_pins(store.workdir), {}
     for key, source in outline.source.hub_steps.items():
         if manifest := store.manifest(Stored("download", key)):
-            revisions[source] = manifest.result["revision"]
+            revisions[source] = manifest.result[revision_field(source)]
         elif source in locked:
             revisions.setdefault(source, locked[source])
     return dict(sorted(revisions.items()))

@@ -2,12 +2,13 @@
 
 from makelm.store.manifest import Manifest
 from makelm.study.builder import Graph
+from makelm.study.pins import revision_field
 
 
 def check_revisions(graph: Graph, manifests: dict[str, Manifest]) -> None:
     for key, source in graph.outline.source.hub_steps.items():
         pinned = graph.study.pins.revisions.get(source)
-        if pinned and key in manifests and manifests[key].result["revision"] != pinned:
-            stored = manifests[key].result["revision"]
+        stored = manifests[key].result[revision_field(source)] if key in manifests else None
+        if pinned and stored not in (None, pinned):
             message = f"this workdir holds commit {stored} of it. Use an empty workdir."
             raise graph.document.error(("pins", "revisions", source), message)

@@ -3,13 +3,14 @@
 import logging
 import os
 import platform
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from makelm import __version__
 from makelm.study.content import ContentCache
@@ -32,14 +33,21 @@ class Pins(Settings):
     """The Python whose documentation was the `python-docs` corpus. Another one is refused."""
     base: OneOrMore[str] = Field(default_factory=list)
     """Where relative paths start, in place of this file's folder: the first that exists."""
-    revisions: dict[str, Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")]] = Field(
-        default_factory=dict
-    )
-    """The commit of each hub source, named as in `makelm.lock`."""
+    revisions: dict[str, str] = Field(default_factory=dict)
+    """The commit of each hub source, or an NGC model's version, named as in `makelm.lock`."""
     files: dict[str, str] = Field(default_factory=dict)
     """The checksum of each local file."""
     folders: dict[str, OneOrMore[str]] = Field(default_factory=dict)
     """For a folder of very many files, one checksum for each set of them that is read."""
+
+    @field_validator("revisions")
+    @classmethod
+    def _cannot_move(cls, revisions: dict[str, str]) -> dict[str, str]:
+        for source, revision in revisions.items():
+            pattern = r"\w[\w.+-]*" if source.startswith("ngc:") else "[0-9a-f]{40}"
+            if not re.fullmatch(pattern, revision):
+                raise ValueError(f"'{revision}' pins nothing. Copy {source} from makelm.lock")
+        return revisions
 
 
 @dataclass(frozen=True)
@@ -85,16 +93,27 @@ class StudySource:
 
 
 def hub_source(step: Step) -> str | None:
-    if step.kind.stage != "download" or "repo" not in step.keyed_settings:
+    """A download's name in `makelm.lock`, if what it fetches may change."""
+    settings = step.keyed_settings
+    if step.kind.name == "ngc_model":
+        return None if settings["version"] else f"ngc:{settings['model']}"
+    if step.kind.stage != "download" or "repo" not in settings:
         return None
-    repo_type = "dataset" if "subset" in step.keyed_settings else "model"
-    return f"{repo_type}:{step.keyed_settings['repo']}@{step.keyed_settings['revision'] or 'main'}"
+    other = "space" if step.kind.name == "hub_metric" else "model"
+    repo_type = "dataset" if "subset" in settings else other
+    return f"{repo_type}:{settings['repo']}@{settings['revision'] or 'main'}"
+
+
+def revision_field(source: str) -> str:
+    """The name of the revision in its download's settings and result."""
+    return "version" if source.startswith("ngc:") else "revision"
 
 
 def pin_revision(step: Step, pins: Pins) -> Step:
     """The key stays, so that the pinned study shares its steps with the original."""
-    commit = pins.revisions.get(hub_source(step) or "")
-    return replace(step, settings={**step.settings, "revision": commit}) if commit else step
+    if (source := hub_source(step) or "") not in pins.revisions:
+        return step
+    return replace(step, settings={**step.settings, revision_field(source): pins.revisions[source]})
 
 
 def check_pinned_files(document: PinnedDocument, pins: Pins, content: ContentCache) -> None:

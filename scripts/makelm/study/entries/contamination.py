@@ -1,5 +1,6 @@
 """`benchmark: contamination`: how many evaluation examples occur in the pretraining corpora."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import PositiveInt
@@ -23,14 +24,15 @@ SCORE = Kind(
     "contamination", "evaluate", 1, f"{_STEPS}:score_task", "find_contamination", batched=True
 )
 # By benchmark, the input in which its steps find their examples.
-_EXAMPLES_ROLE = {"glue": "task"}
+_EXAMPLES_ROLE = {"glue": "task", "ni": "test", "sft": "test"}
 _NOTES = (
     "contaminated: the percentage of evaluation examples with a text that shares n consecutive "
     "words with one document of the corpus. A text of fewer words must occur whole.",
     "too_short: the percentage whose texts all have fewer than min_words words. They are not "
     "searched for, and count as clean.",
-    "Words are runs of letters and digits, after NFKC and case folding. Whole evaluation sets and "
-    "whole corpora are searched, held-out documents included.",
+    "Words are runs of letters and digits, after NFKC and case folding. Whole corpora are "
+    "searched, held-out documents included. GLUE's dev sets are searched whole; of NI and sft "
+    "entries, the inputs and references that they score.",
 )
 
 
@@ -40,7 +42,7 @@ class Contamination(Settings):
     corpus: Annotated[OneOrMore[str], Distinct] | None = None
     """The datasets to search, each on its own. By default all that the study pretrains on."""
     entries: Annotated[OneOrMore[str], Distinct] | None = None
-    """The entries whose examples to look for. By default all enabled GLUE and NI entries."""
+    """The entries whose examples to look for. By default all enabled GLUE, NI and `sft` ones."""
     n: PositiveInt = 13
     """Consecutive words that an example must share with a document."""
     min_words: PositiveInt = 5
@@ -104,20 +106,25 @@ def _tasks(builder: Builder, cell: Cell[Contamination]) -> dict[str, Task]:
     }
     enabled = [name for name in benchmarks if builder.entries[name].fan_out.enabled]
     tasks: dict[str, Task] = {}
+    seen: list[Task] = []
     for index, name in enumerate(cell.settings.entries or enabled):
         if name not in benchmarks:
-            message = f"'{name}' is no GLUE or NI entry. {suggest(name, benchmarks)}"
+            message = f"'{name}' is no GLUE, NI or sft entry. {suggest(name, benchmarks)}"
             raise cell.error(("entries", index), message)
         for run in _runs_of(builder, name):
             source = builder.steps[run.step.key].inputs[_EXAMPLES_ROLE[benchmarks[name]]]
             assert isinstance(source, Stored)
+            is_glue = benchmarks[name] == "glue"
+            # The others answer one split, which their last column names.
             task: Task = {
                 split: (source, {"family": benchmarks[name], "split": split})
-                for split, _ in run.columns
+                for split, _ in (run.columns if is_glue else run.columns[-1:])
             }
-            _add_task(tasks, run, task)
+            if task not in seen:
+                seen.append(task)
+                _add_task(tasks, run if is_glue else replace(run, task=name), task)
     if not tasks:
-        raise cell.error("entries", "there are no examples to look for. Add a GLUE or NI entry.")
+        raise cell.error("entries", "there are no examples to look for. Add a benchmark's entry.")
     return tasks
 
 

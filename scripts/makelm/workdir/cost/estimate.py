@@ -23,7 +23,7 @@ _FREE_OF_COST = {
     *BUDGETS, "seed", "learning_rate", "optimizer", "schedule", "weight_decay", "clip_grad_norm",
     "dropout", "kl", "model",
 }  # fmt: skip
-_MODEL_ROLES = ("model", "optimizer", "schedule")
+_MODEL_ROLES = ("model", "base", "optimizer", "schedule")
 _TWINS_KEPT = 5
 _RECORD_BYTES = 4_000
 _BYTES_PER_POINT = 200
@@ -98,7 +98,9 @@ class _Estimator:
 
     def _with_model(self, step: Step, node: Node, resources: Resources) -> Estimate:
         twins = self._twins.get(self._likeness(node), [])[:_TWINS_KEPT]
-        if step.kind.stage == "evaluate" and (same := _scored_alike(twins, resources)):
+        # The clock of a step that ran in parts covers only its last job.
+        is_whole = not step.kind.part_function
+        if step.kind.stage == "evaluate" and is_whole and (same := _scored_alike(twins, resources)):
             return same
         work = self._counter.count(node, twins[0] if twins else None)
         speed = self._speeds.of(node, work, resources)

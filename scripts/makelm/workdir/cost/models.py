@@ -31,10 +31,22 @@ class ModelSize:
     """One, or a VAE's encoder and decoder."""
     parameters: int
 
-    @property
-    def saved_bytes(self) -> int:
+    def trained(self, settings: dict[str, Any]) -> int:
+        """The parameters that a step with these settings trains."""
+        shape, method = self.shapes[0], settings.get("method")
+        width, inner = shape.hidden_size, shape.intermediate_size
+        if method == "p_tuning":
+            return int(settings["p_tuning"]["virtual_tokens"] * width)
+        if method == "lora":
+            share = settings["lora"]["rank"] * (5 * width + inner) / (width * (2 * width + inner))
+            return round(share * (self.parameters - shape.vocab_size * width))
+        return self.parameters
+
+    def saved_bytes(self, settings: dict[str, Any]) -> int:
         """In fp32, with its tokenizer."""
-        return 4 * self.parameters + sum(tokenizer_bytes(shape.vocab_size) for shape in self.shapes)
+        is_merged = settings.get("method") == "lora" and settings["lora"]["merge"]
+        weights = self.trained(settings) + is_merged * self.parameters
+        return 4 * weights + sum(tokenizer_bytes(shape.vocab_size) for shape in self.shapes)
 
 
 def tokenizer_bytes(vocab_size: int) -> int:
@@ -50,7 +62,7 @@ class Models:
     def of(self, node: Node) -> ModelSize:
         """The model that the step trains or runs."""
         if "model" in node.inputs:
-            size = self._of_source(node.inputs["model"])
+            size = self._of_source(node.inputs.get("base", node.inputs["model"]))
             is_half = len(size.shapes) > 1 and not node.kind.startswith("vae")
             return ModelSize(size.shapes[:1], size.parameters // 2) if is_half else size
         if node.stage != "pretrain":
@@ -72,7 +84,7 @@ class Models:
         node = self._nodes[source]
         if node.kind == "select":  # Any candidate may win, so the first stands for all.
             return self._of_source(next(iter(node.inputs.values())))
-        return self.of(node)
+        return self._of_source(node.inputs["tuning"]) if "tuning" in node.inputs else self.of(node)
 
     def _built(self, node: Node, tokenizer: str) -> ModelSize:
         model = node.settings["model"]
@@ -116,6 +128,8 @@ def _count_entries(place: Path) -> int:
 
 
 def _read_model(folder: Path) -> ModelSize:
+    if not (folder / "config.json").exists() and (folder / "base").is_dir():
+        return _read_model(folder / "base")  # An adapter.
     halves = [folder / half for half in ("encoder", "decoder") if (folder / half).is_dir()]
     try:
         shapes = tuple(_shape(read_json(part / "config.json")) for part in halves or [folder])

@@ -25,6 +25,7 @@ UNUSABLE = (Unknown, KeyError)
 
 @dataclass(frozen=True)
 class Node:
+    key: str
     kind: str
     stage: str
     name: str
@@ -76,8 +77,8 @@ class Nodes:
         }
         local = {role: source for role, source in step.inputs.items() if isinstance(source, Local)}
         return Node(
-            step.kind.name, step.kind.stage, step.name, step.settings, step.keyed_settings, inputs,
-            local=local,
+            step.key, step.kind.name, step.kind.stage, step.name, step.settings,
+            step.keyed_settings, inputs, local=local,
         )  # fmt: skip
 
     def files_of(self, source: Source) -> Path:
@@ -95,7 +96,7 @@ class Nodes:
             for role, source in manifest.inputs.items()
         }
         return Node(
-            manifest.kind, manifest.stage, manifest.name, manifest.settings,
+            manifest.key, manifest.kind, manifest.stage, manifest.name, manifest.settings,
             manifest.keyed_settings, inputs, manifest,
             self._plan.store.root / manifest.stage / manifest.key,
         )  # fmt: skip

@@ -33,6 +33,9 @@ class Texts:
         self._nodes, self._assumptions = nodes, assumptions
         self.corpus, self.task = cache(self._corpus), cache(self._task)
 
+    def assume_bytes_per_token(self) -> None:
+        self._assumptions[f"{BYTES_PER_TOKEN} bytes a token in text not yet tokenized"] = None
+
     def unread(self, node: Node, role: str) -> Text:
         """The files of one input of a planned step."""
         if role in node.local:
@@ -44,7 +47,7 @@ class Texts:
             sizes = download.manifest.outputs.items()
             size = sum(_expansion(Path(name)) * output["bytes"] for name, output in sizes)
             text = Text(size / BYTES_PER_TOKEN / _TOKENS_PER_SENTENCE, size / BYTES_PER_TOKEN)
-        self._assumptions[f"{BYTES_PER_TOKEN} bytes a token in text not yet tokenized"] = None
+        self.assume_bytes_per_token()
         share = min(1.0, (node.settings.get("max_documents") or text.count) / max(1, text.count))
         return Text(share * text.count, share * text.tokens)
 
@@ -66,6 +69,7 @@ class Texts:
         node = self._nodes[source]
         if node.manifest:
             size = node.manifest.outputs.get(f"{split}.json", {}).get("bytes", 0)
+            self.assume_bytes_per_token()
             return Text(node.result["rows"].get(split, 0), size / BYTES_PER_TOKEN)
         if split in node.local:
             return self.unread(node, split)

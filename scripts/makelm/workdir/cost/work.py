@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from makelm.study.flops import decoder_flops, encoder_flops
 from makelm.workdir.cost.models import Models, tokenizer_bytes
 from makelm.workdir.cost.nodes import Node, Nodes, Unknown
+from makelm.workdir.cost.prompts import PromptSets
 from makelm.workdir.cost.texts import BYTES_PER_TOKEN, Text, Texts
 
-_FORWARD_AND_BACKWARD = 3
+_TUNED_ON_PROMPTS = ("ni_trial", "sft_trial")
+_ANSWER_SHARE = 0.1
 _INDEX_BYTES_PER_DOCUMENT = 20
 _BYTES_PER_SCORED_EXAMPLE = 55
 
@@ -25,6 +27,7 @@ class Work:
     """Of the forward passes that the step's clock includes."""
     updates: float = 0.0
     parameters: int = 0
+    """Those that are trained."""
 
     @property
     def flops(self) -> float:
@@ -43,6 +46,7 @@ class Pace:
 class WorkCounter:
     def __init__(self, nodes: Nodes, assumptions: dict[str, None]) -> None:
         self.models, self._texts = Models(nodes, assumptions), Texts(nodes, assumptions)
+        self._prompts = PromptSets(nodes, self._texts)
         self._rules: dict[str, Callable[[Node], Work]] = {
             "tokenizer": self._tokenizer,
             "shards": self._shards,
@@ -52,6 +56,11 @@ class WorkCounter:
             "glue_test": self._glue_scoring,
             "lm": self._lm_scoring,
             "vae_score": self._vae_scoring,
+            "ni_answers": self._answering,
+            "sft_answers": self._answering,
+            "sft_loss": self._answering,
+            "ni_instances": lambda node: Work(self._prompts.instance_bytes(node.key)),
+            "ni_score": lambda node: Work(self._prompts.prediction_bytes(node.inputs["test"])),
         }
         self.kinds = self._rules.keys()
 
@@ -75,9 +84,11 @@ class WorkCounter:
         forward = self._forward(node, pace.tokens_per_update / settings["batch_size"])
         updates = tokens / pace.tokens_per_update
         copies = 1 + len(settings.get("snapshots") or ())
+        # Frozen weights need no gradient of their own, which saves one of three passes.
+        passes = 3 if settings.get("method", "all_weights") == "all_weights" else 2
         return Work(
-            copies * model.saved_bytes, tokens, _FORWARD_AND_BACKWARD * forward,
-            forward * self._held_out_tokens(node, updates, pace), updates, model.parameters,
+            copies * model.saved_bytes(settings), tokens, passes * forward,
+            forward * self._held_out_tokens(node, updates, pace), updates, model.trained(settings),
         )  # fmt: skip
 
     def _pace(self, node: Node) -> Pace:
@@ -94,6 +105,9 @@ class WorkCounter:
             count = min(count, 2 * (settings["examples_per_label"] or count))
             count *= settings["train_fraction"] or 1
             length = min(text.length + 2, settings["max_length"])
+        elif node.kind in _TUNED_ON_PROMPTS:
+            prompts = self._prompts.of(node, "train")
+            count, length = prompts.count, prompts.length
         else:
             raise Unknown("no step like it has run here")
         count = max(1, count)
@@ -106,6 +120,9 @@ class WorkCounter:
             passes = [encoder_flops(shapes[0], row, node.settings["mask_probability"])]
         elif node.kind.startswith("glue"):
             passes = [encoder_flops(replace(shapes[0], vocab_size=0), row, 1 / row)]
+        elif node.kind in _TUNED_ON_PROMPTS:
+            whole = decoder_flops(shapes[0], row)
+            passes = [replace(whole, head=_ANSWER_SHARE * whole.head)]
         else:
             passes = [decoder_flops(shapes[-1], row)]
             passes += [encoder_flops(shape, row, 0.0) for shape in shapes[:-1]]
@@ -177,14 +194,23 @@ class WorkCounter:
         flops = tokens * (each.layers + each.head)
         return Work(_BYTES_PER_SCORED_EXAMPLE * count, scoring_flops=flops)
 
+    def _answering(self, node: Node) -> Work:
+        """Answers are taken to be as long as the references."""
+        prompts = self._prompts.of(node, "test" if "test" in node.inputs else "rows")
+        each = decoder_flops(self.models.of(node).shapes[0], round(prompts.length))
+        flops = prompts.length * each.layers + prompts.answer_tokens * each.head
+        size = _BYTES_PER_SCORED_EXAMPLE + BYTES_PER_TOKEN * prompts.answer_tokens
+        return Work(prompts.count * size, scoring_flops=prompts.count * flops)
+
 
 def _measured_pace(twin: Node) -> Pace:
     result = twin.result
 
     def tokens_per_epoch() -> float:
         batches = math.ceil(result.get("train_examples", 0) / twin.settings["batch_size"])
-        epochs = result.get("epochs") or (batches and result["steps"] / batches)
-        if not (epochs := epochs or twin.settings.get("epochs")):
+        budget = None if result.get("stopped_early") else twin.settings.get("epochs")
+        epochs = result.get("epochs") or budget or (batches and result["steps"] / batches)
+        if not epochs:
             raise Unknown("the length of an epoch isn't known yet")
         return float(result["tokens"] / epochs)
 
