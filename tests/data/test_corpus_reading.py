@@ -151,6 +151,7 @@ def test_a_document_over_the_limit_is_refused(tmp_path, monkeypatch, content):
         ['"Stop!" she said.', '"Why?"', "So did I.", "He didn't."],
         ["See fig. 3, e.g. the left half.", "1984 came next."],
         ["a dog runs .", "the cat sleeps ."],
+        ["mr. hale left the u.s. army.", '"stop!" she said... again.', "why?", "who knows."],
         ["\u4e00\u4e8c\u3002", "\u4e09\u56db\uff01"],
     ],
 )

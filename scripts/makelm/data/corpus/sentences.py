@@ -18,6 +18,7 @@ _ABBREVIATION = re.compile(
     )\ ?$""",
     re.VERBOSE,
 )
+_LOWERED_ABBREVIATION = re.compile(_ABBREVIATION.pattern, re.VERBOSE | re.IGNORECASE)
 _ABBREVIATION_BEFORE_NUMBER = re.compile(
     r"\b(?:nos?|vol|pp?|figs?|eq|ch|sec|art|op|ca?|b|d|al|approx"
     r"|jan|feb|mar|apr|jun|jul|aug|sept?|oct|nov|dec) ?$",
@@ -27,22 +28,25 @@ _ABBREVIATION_BEFORE_NUMBER = re.compile(
 
 def split_sentences(paragraph: str) -> Iterator[str]:
     """The sentences of one paragraph. No character but white space is lost."""
-    start = 0
+    start, lowered = 0, paragraph.islower()
     for end in _END.finditer(paragraph):
-        if _ends_sentence(end, cased=paragraph[start : start + 1].isupper()):
+        if _ends_sentence(end, cased=paragraph[start : start + 1].isupper(), lowered=lowered):
             yield paragraph[start : end.end()].strip()
             start = end.end()
     if rest := paragraph[start:].strip():
         yield rest
 
 
-def _ends_sentence(end: re.Match[str], *, cased: bool) -> bool:
+def _ends_sentence(end: re.Match[str], *, cased: bool, lowered: bool) -> bool:
+    """`cased`: the sentence began with a capital. `lowered`: the paragraph has none."""
     if not end["stop"]:
         return True
     before = end.string[max(0, end.start() - 12) : end.start()]
     if end["next"].islower():
-        # Lower-cased, tokenized text marks its ends by a space before the stop.
-        return not cased and before.endswith(" ")
+        if before.endswith(" "):  # Tokenized text marks its ends so.
+            return not cased
+        is_bare = end[0].strip() == end["stop"] and not before.endswith(".")
+        return lowered and is_bare and not _LOWERED_ABBREVIATION.search(before)
     if end["stop"] != ".":
         return True
     if end["next"].isdigit() and _ABBREVIATION_BEFORE_NUMBER.search(before):
