@@ -2,12 +2,18 @@
 
 import json
 import re
+from contextlib import suppress
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support.imports import JOBS, Imported, edited, imported
 from support.studies import SAMPLES, write_corpus
 
 from makelm.cli.main import main
+from makelm.errors import UserError
+from makelm.importers.formats import import_file
+from makelm.importers.output import write_import
 
 NAMES = sorted(path.name for path in JOBS.iterdir())
 EXAMPLES = {
@@ -199,3 +205,19 @@ def test_other_files_are_refused_and_nothing_is_written(tmp_path, capsys, name, 
 def test_text_stays_the_same_text(tmp_path, title):
     result = imported(tmp_path, "philly.json", '"small latent"', json.dumps(title))
     assert result.study["report"]["title"] == title
+
+
+ODD = ["", "~", "0", "-1", "1e99", "x", "[]", "[[1], x]", "{a: 1}", "'", "$X", "é/..", "--a"]
+
+
+@settings(max_examples=30, deadline=None, derandomize=True, database=None)
+@given(st.sampled_from(NAMES), st.integers(0, 10**6), st.sampled_from(ODD))
+def test_any_odd_value_is_imported_or_refused(tmp_path_factory, name, place, odd):
+    text = (JOBS / name).read_text()
+    words = list(re.finditer(r"[\w./-]+", text))
+    word = words[place % len(words)]
+    folder = tmp_path_factory.mktemp("odd")
+    (folder / name).write_text(text[: word.start()] + odd + text[word.end() :])
+    with suppress(UserError):
+        write_import(import_file(folder / name), folder, force=False)
+        assert Imported(folder).study["datasets"]

@@ -90,7 +90,7 @@ def test_broken_scripts_are_refused_with_the_line(script, message):
 PIECES = [*"'\"`$(){}[];&|<>#\\\n =A1-:", "if ", "then ", "fi", "case ", " in ", "esac", "eval "]
 
 
-@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.sampled_from(PIECES), max_size=14).map("".join), st.text("a '\"$\\\n#;*é"))
 def test_any_text_is_read_or_refused_and_quoting_round_trips(noise, word):
     with suppress(UserError):

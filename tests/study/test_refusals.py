@@ -45,6 +45,7 @@ def plan(folder, text):
         ("steps: 5", "steps: 5\n    seed: 1", 11, "Did you mean 'seeds'?"),
         ("pretrain:", "pretrian:", 4, "Did you mean 'pretrain'?"),
         ("objective: mlm", "objectve: mlm", 6, "Did you mean 'objective'?"),
+        ("objective: mlm", "objective:", 5, "add 'objective'"),
         ("objective: mlm", "objective: mlmm", 6, "Did you mean 'mlm'?"),
         ("hidden_size", "hiden_size", 9, "Did you mean 'hidden_size'?"),
         ("vocab_size", "vocabsize", 8, "Did you mean 'vocab_size'?"),

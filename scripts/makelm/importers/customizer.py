@@ -84,8 +84,8 @@ def _carry_model(job: Conversion, document: Document, address: Address) -> None:
 
 
 def _source(job: Conversion, model: Options, name: str) -> Value[str]:
-    folder, uri = model.require("model_path", str), model.get("model_uri", str)
-    if not (uri and uri.value):
+    folder, uri = model.get_or("model_path", str, ""), model.get("model_uri", str)
+    if not uri:
         return job.path(folder, f"the folder of {name} in `transformers` format, or its hf:// name")
     folder.leave("makelm downloads model_uri into its store.")
     if uri.value.startswith("hf://"):
@@ -153,7 +153,7 @@ def _carry_telemetry(job: Conversion, options: Options) -> None:
     telemetry = job.study.at("tracking", "opentelemetry")
     for signal, exporter in exporters.items():
         telemetry.put(signal, exporter, enabled)
-    if (given := options.get(f"{prefix}.exporterOtlpEndpoint", str)) and given.value:
+    if given := options.get(f"{prefix}.exporterOtlpEndpoint", str):
         url = given.value if "://" in given.value else f"http://{given.value}"
         telemetry.put("endpoint", without_credentials(url), given)
         if without_credentials(url) != url:

@@ -107,10 +107,10 @@ class Options:
             self.file.options.remove(option)
 
     def get(self, names: str, read: Callable[[Any], T]) -> Value[T] | None:
-        """`names` are a setting's spellings, separated by spaces. Null counts as absent."""
+        """`names` are a setting's spellings, separated by spaces. An empty one is absent."""
         for name in names.split():
             option = self._by_key.get(_key(name))
-            if option and option.raw is not None:
+            if option and option.raw not in (None, ""):
                 try:
                     return Value(read(option.raw), (option,))
                 except ValueError as error:
@@ -131,7 +131,7 @@ class Options:
         for names, reason in reasons.items():
             patterns = [_key(name) for name in names.split()]
             for key, option in self._by_key.items():
-                is_open = not (option.targets or option.reason or option.raw is None)
+                is_open = not (option.targets or option.reason or option.raw in (None, ""))
                 if is_open and any(fnmatchcase(key, pattern) for pattern in patterns):
                     option.leave(reason, matters=matters)
 

@@ -15,6 +15,11 @@ Address = tuple[str | int, ...]
 MAX_BYTES = 4 * 1024**2
 MAX_VALUES = 200_000
 MAX_DEPTH = 30
+MAX_CHARACTERS = 4 * MAX_BYTES
+_TOO_LARGE = (
+    f"over {MAX_VALUES:,} keys and values, {MAX_DEPTH} levels or {MAX_CHARACTERS // 1024**2} MB, "
+    "with aliases expanded. Simplify the file."
+)
 
 _SCALARS = (
     # YAML 1.2 rather than PyYAML's 1.1, where 1e-3 is text, 010 is 8 and 1:30 is 90.
@@ -67,18 +72,41 @@ def read_document(path: Path) -> Document:
 
 
 def parse_document(path: Path, text: str) -> Document:
+    _check_size(path, text)
     try:
         root = _compose(path, text)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"{path}:{line}: not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, RecursionError) as error:
+        cure = ""
+        if (at := text.find("\N{NO-BREAK SPACE}")) >= 0:
+            number = text.count("\n", 0, at) + 1
+            cure = f" Line {number} has a no-break space: type a plain one."
+        raise UserError(f"{path}:{line}: not valid YAML: {error.problem}.{cure}") from None
+    except RecursionError:
+        raise UserError(f"{path}: {_TOO_LARGE}") from None
+    except yaml.YAMLError as error:
         raise UserError(f"{path}: not valid YAML: {error}") from None
     reader = _Reader(path)
     data = {} if root is None else reader.read(root, ())
     if not isinstance(data, dict):
         raise UserError(f"{path}: expected lines of the form 'key: value'.")
     return Document(path, data, reader.lines)
+
+
+def _check_size(path: Path, text: str) -> None:
+    """With libyaml, since Python's parser would take minutes to reach the limits."""
+    depth = num_values = 0
+    try:
+        for event in yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            num_values += isinstance(event, yaml.NodeEvent)
+            if num_values > MAX_VALUES or depth > MAX_DEPTH:
+                raise UserError(f"{path}:{event.start_mark.line + 1}: {_TOO_LARGE}")
+    except yaml.YAMLError as error:
+        # Other faults are left to Python's parser, which words them better.
+        if "nesting depth" in str(error):
+            raise UserError(f"{path}: {_TOO_LARGE}") from None
 
 
 class _TabsAsSpaces(yaml.BaseLoader):
@@ -123,16 +151,23 @@ class _Reader:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.lines: dict[Address, int] = {}
-        self.num_values = 0
+        self.num_values = self.num_characters = 0
 
     def fail(self, node: yaml.Node, message: str) -> UserError:
         return UserError(f"{self.path}:{node.start_mark.line + 1}: {message}")
 
-    def read(self, node: yaml.Node, address: Address, depth: int = 0) -> Any:
+    def count(self, node: yaml.Node, depth: int) -> None:
         self.num_values += 1
-        if self.num_values > MAX_VALUES or depth > MAX_DEPTH:
-            limits = f"{MAX_VALUES:,} values or {MAX_DEPTH} levels"
-            raise self.fail(node, f"over {limits}, with aliases expanded. Simplify the file.")
+        self.num_characters += len(node.value)
+        if (
+            self.num_values > MAX_VALUES
+            or self.num_characters > MAX_CHARACTERS
+            or depth > MAX_DEPTH
+        ):
+            raise self.fail(node, _TOO_LARGE)
+
+    def read(self, node: yaml.Node, address: Address, depth: int = 0) -> Any:
+        self.count(node, depth)
         self.lines.setdefault(address, node.start_mark.line + 1)
         if isinstance(node, yaml.SequenceNode):
             items = enumerate(node.value)
@@ -155,6 +190,7 @@ class _Reader:
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise self.fail(key, "a key must be a plain name.")
+            self.count(key, depth)
             if key.value == "<<":
                 merges += value.value if isinstance(value, yaml.SequenceNode) else [value]
                 continue

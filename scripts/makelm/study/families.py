@@ -51,7 +51,7 @@ def find_family(entry: Entry) -> Family:
     if name is not None:
         message = f"'{name}' is no {selector} of this section. {suggest(name, known)}"
         raise entry.document.error((*entry.address, selector), message)
-    for key in raw:
+    for key in [key for key in raw if key != selector]:
         if (cure := suggest(key, [selector])).startswith("Did you mean"):
             raise entry.document.error((*entry.address, key), f"unknown key '{key}'. {cure}")
     raise entry.document.error(entry.address, f"add '{selector}', one of: {', '.join(known)}.")
