@@ -162,6 +162,15 @@ def test_a_partial_report_is_made_while_jobs_run(tmp_path, capsys):
     assert read_record(project.workdir)["key"] is None
 
 
+def test_a_results_folder_that_cannot_be_written_is_named(tmp_path, capsys):
+    project = Project(tmp_path, pretrain={"bert": tiny_bert()})
+    fill(project)
+    (project.workdir / "results").write_text("mine")
+    assert main(["report", "--workdir", str(project.workdir)]) == 2
+    assert str(project.workdir / "results") in capsys.readouterr().err
+    assert (project.workdir / "results").read_text() == "mine"
+
+
 def test_a_folder_where_nothing_has_run_is_refused(tmp_path, capsys):
     assert main(["report", "--workdir", str(tmp_path)]) == 2
     assert "no study has run" in capsys.readouterr().err

@@ -31,7 +31,9 @@ def compute_sheet(findings: Findings) -> Sheet:
         "Tokens are those trained on. FLOPs are counted for the pretraining of BERT and GPT only.",
         *([f"Ran on: {', '.join(sorted(devices))}."] if devices else []),
     ]
-    return Sheet("Compute used", _HEADINGS, lines, 1, list(map(Note, notes)))
+    used = [index for index, total in enumerate(lines[-1]) if total]
+    headings, *lines = ([line[index] for index in used] for line in (_HEADINGS, *lines))
+    return Sheet("Compute used", headings, lines, 1, list(map(Note, notes)))
 
 
 def seconds_of(manifest: Manifest) -> float:

@@ -60,9 +60,10 @@ def latex_text(text: str) -> str:
 def _character(char: str) -> str:
     if char in _SPECIAL or char.isascii():
         return _SPECIAL.get(char, char)
-    letter, *accents = unicodedata.normalize("NFD", char)
-    if letter.isascii() and letter.isalpha() and len(accents) == 1 and accents[0] in _ACCENTS:
-        return f"\\{_ACCENTS[accents[0]]}{{{letter}}}"
+    parts = unicodedata.normalize("NFD", char)
+    letter, accent = parts[0], parts[1:]
+    if letter.isascii() and letter.isalpha() and accent in _ACCENTS:
+        return f"\\{_ACCENTS[accent]}{{{letter}}}"
     # pdfLaTeX stops at a character that it has no font for; XeLaTeX and LuaLaTeX don't.
     return f"\\ifdefined\\Umathchar {char}\\else(U+{ord(char):04X})\\fi{{}}"
 

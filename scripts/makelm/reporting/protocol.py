@@ -64,7 +64,7 @@ def _on_seeds(built: EntryTable) -> Iterator[Note]:
         seeds = " or ".join(f"{seed_title(name)}s" for name in names if name)
         yield Note(f"Mean ± half its 95% t interval over n {seeds}.")
         if any(len(cell.parts[0].scored) > len(cell.values) for cell in cells):
-            yield Note("The later seeds within each of those are averaged first.", essential=False)
+            yield Note("The runs that share such a seed are averaged first.", essential=False)
         if any(name and "pretrain" not in name for name in names):
             yield Note("An interval over fine-tuning seeds is about that starting model only.")
     elif cells:

@@ -81,13 +81,14 @@ def entry_results(
 
 def _categories(built: EntryTable, scores: CategoryScores) -> Sheet:
     names = list(scores.cells)
-    lines, sources = [], {}
+    lines = []
+    sources: dict[tuple[int, int], Sequence[Cell]] = {}
     for index, category in enumerate(scores.categories):
         cells = [scores.cells[name].get(category) for name in names]
         lines.append([category, *(cell.text if cell else "" for cell in cells)])
         sources |= {(index, place): [cell] for place, cell in enumerate(cells, 1) if cell}
     title = f"{built.table.entry}: {scores.column.heading} by category"
-    return Sheet(title, ["category", *names], lines, 1, sources=dict(sources))
+    return Sheet(title, ["category", *names], lines, 1, sources=sources)
 
 
 def _scores(built: EntryTable, notes: list[Note]) -> Sheet:

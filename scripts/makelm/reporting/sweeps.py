@@ -102,7 +102,8 @@ def _sweep(built: EntryTable, name: str, outcomes: list[Outcome]) -> Sweep:
     split, metric = first.run.columns[0]
     maximize = metric not in ("loss", "perplexity")
     if first.selection:
-        split, metric, maximize = map(first.selection.settings.get, ("split", "metric", "maximize"))
+        used = first.selection.settings
+        split, metric, maximize = used["split"], used["metric"], used["maximize"]
     column = built.column_of(first.run, split, metric)
     by_cell = defaultdict(list)
     for outcome in outcomes:

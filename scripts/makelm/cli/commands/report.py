@@ -39,8 +39,12 @@ def report(arguments: argparse.Namespace) -> None:
     if not configs:
         raise UserError(f"no study has run in {store.workdir}. Name the study file.")
     outline = build_graph(configs[-1], store.workdir).outline
-    with tempfile.TemporaryDirectory(prefix="makelm-report-") as folder:
-        show_results(outline, store, Path(folder), key=None)
+    try:
+        with tempfile.TemporaryDirectory(prefix="makelm-report-") as folder:
+            show_results(outline, store, Path(folder), key=None)
+    except OSError as error:
+        cure = "Check the workdir's permissions and free space."
+        raise UserError(f"the results can't be written: {error}. {cure}") from None
     results = results_folder(store.workdir)
     print((results / "summary.txt").read_text("utf-8"), flush=True)
     print(f"The report is {results / 'report.html'}", file=sys.stderr)
