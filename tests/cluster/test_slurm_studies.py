@@ -25,9 +25,11 @@ def project(tmp_path):
 
 
 @pytest.fixture
-def profile(sif, tmp_path):
+def profile(request, tmp_path):
     def profile(resources=(), **changes):
-        changes = {"container": {"runtime": "apptainer", "image": str(sif)}, **changes}
+        if "container" not in changes:
+            sif = request.getfixturevalue("sif")
+            changes["container"] = {"runtime": "apptainer", "image": str(sif)}
         resources = {"default": SMALL, **dict(resources)}
         return copy_profile("slurm", tmp_path / "profile", resources=resources, **changes)
 
