@@ -103,6 +103,12 @@ def test_what_changes_results_is_set_apart(tmp_path, flag):
     assert f"`{flag.split()[0]}` (line 27)" in result.section("Not carried, and may")
 
 
+def test_flags_that_a_comment_cut_off_are_named(tmp_path):
+    entry, _, result = gpt(tmp_path, "  --attention-dropout 0", "  # --fp16 \\\n  --seed 1")
+    assert_has(entry, seeds=[1234], precision="fp32")
+    assert "`--seed ...` (line 28)" in result.section("Not carried, and may")
+
+
 def test_files_that_exist_need_no_filling_in(tmp_path):
     (tmp_path / "checkout").mkdir()
     for name in ("text.bin", "text.idx", "vocab.json"):

@@ -62,18 +62,24 @@ def read_training_command(
 
 def _program(words: list[Word]) -> str:
     first = next((word.text for word in words if not is_assignment(word.text)), "")
-    return spelled(PurePosixPath(first).name or first)
+    return spelled(PurePosixPath(first.partition("=")[0]).name or first)
 
 
 def _leave_the_rest(
     file: JobFile, script: Script, training: list[Word], exported: set[str]
 ) -> None:
     for words in script.commands:
-        if words is not training:
-            reason = "Only the training command is read. Lines for each job go in `setup`."
-            if _program(words) in _PREPARING:
-                reason = "It prepares the old installation; what it sets is not read."
-            file.add(f"{_program(words)} ...", words[0].line, "").leave(reason)
+        if words is training:
+            continue
+        program = _program(words)
+        command = file.add(f"{program} ...", words[0].line, "")
+        if program.startswith("--"):
+            cause = "The line before lacks its backslash, or is a comment"
+            command.leave(f"{cause}, so Bash never passed these flags.", matters=True)
+        elif program in _PREPARING:
+            command.leave("It prepares the old installation; what it sets is not read.")
+        else:
+            command.leave("Only the training command is read. Lines for each job go in `setup`.")
     for name, line in script.assigned.items():
         if name not in exported and (is_secret(name) or name not in script.scope.used):
             reason = SECRET if is_secret(name) else "The training command never gets it."

@@ -24,7 +24,6 @@ _HARMLESS = {
     "--eval_data_file": "It has no effect without --do_eval.",
     "--gloabl_step_eval --eval_all_checkpoints --checkpoint_dir": "The final model is scored.",
     "--mlm_probability": "It has no effect without --mlm.",
-    "--use_pretrained_vae": "Optimus never reads it.",
 }
 _CHANGING = {
     "--use_deterministic_connect": (
@@ -56,6 +55,8 @@ def carry_optimus(
     entry.put("sequence_length", min(limit.value, _FILTERED_TOKENS if pretraining else 512), limit)
     micro = flags.get_or("--per_gpu_train_batch_size", count, 4)
     carry_trainer(flags, entry, micro=micro, processes=gpus, epochs=1.0)
+    if (epochs := flags.get("--num_train_epochs", number)) and not epochs.value.is_integer():
+        job.differs("A fraction of an epoch counts. Optimus rounds --num_train_epochs down.")
     carry_adam(flags, entry.at("optimizer"), "--adam_epsilon", None)
     entry.put("schedule.kind", "linear")
     entry.put("schedule.warmup_steps", flags.get_or("--warmup_steps", integer, 0))

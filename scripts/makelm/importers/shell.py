@@ -16,6 +16,8 @@ from makelm.importers.values import unknown, unknown_parts
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL | re.ASCII)
 _DECLARATIONS = ("export", "readonly", "declare", "typeset", "local")
+# The words after a keyword that are no command: `case WORD in`, `function NAME`.
+_HEAD_WORDS = {"case": 2, "function": 1}
 _COMPARISONS: dict[str, Callable[[int, int], bool]] = {
     f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
 }
@@ -82,11 +84,8 @@ class Script:
                 self._blocks[-1] = _Block(False, False, self.scope.whole(words[0].text), [])
             if keyword in ("for", "select") and words:
                 self.scope.variables.pop(words[0].text, None)
-            del words[
-                : {"for": len(words), "select": len(words), "case": 2, "function": 1}.get(
-                    keyword, 0
-                )
-            ]
+                return
+            del words[: _HEAD_WORDS.get(keyword, 0)]
         if self._blocks and (patterns := self._blocks[-1].patterns) is not None:
             patterns += [self.scope.whole(word.text) for word in words]
             return
@@ -150,9 +149,7 @@ class Script:
         elif name == "exit":
             self._ended = certain
         elif name in ("read", "let"):
-            for variable in re.findall(
-                r"(?<![\w-])[A-Za-z_]\w*", " ".join(w.partition("=")[0] for w in rest)
-            ):
+            for variable in (match[0] for word in rest if (match := re.match(r"\w+", word))):
                 self.scope.variables[variable] = [unknown(f"${variable}")]
         elif name not in (":", "true", "false"):
             self._record(command, fields)
