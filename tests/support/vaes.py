@@ -11,6 +11,24 @@ from makelm.data.sentence_tokenizers import SentenceTokenizer, TokenizerPair
 from makelm.models.vae import SentenceVae
 from makelm.training.sentences import SentenceBatches
 
+KNOWN = [
+    "the cat likes green apples.",
+    "our teacher avoids the dull road.",
+    "the old farmer remembers a song.",
+    "this film watches a terrible cat.",
+    "birds sing.",
+    "rain falls on the hills.",
+    "nobody came to the party.",
+    "she reads old letters.",
+    "we walk home at night.",
+]
+HELD_OUT = [
+    "a dog finds the great river.",
+    "my friend paints a good story.",
+    "trains run late in winter.",
+]
+"""By their hash, at a `holdout_fraction` of 0.25."""
+
 
 def tiny_vae(**changes):
     return {
@@ -47,14 +65,16 @@ def vae_project(folder, **sections):
 
 @functools.cache
 def trained_vaes(temporary_folder):
-    """A project whose VAE has learnt the corpus by heart at beta 0, and ignores its latent at 8."""
+    """A project whose VAE has learnt `KNOWN` by heart at beta 0, and ignores its latent at 8."""
     model = {"layers": 1, "hidden_size": 32, "heads": 2, "latent_size": 8, "dropout": 0}
     vae = tiny_vae(
-        model=model | {"max_positions": 32, "init_std": 0.1}, batch_size=32, steps=150,
-        kl={"cycles": 1, "ratio_zero": 0, "ratio_increase": 0}, matrix={"kl.beta": [0, 8]},
+        model=model | {"max_positions": 32, "init_std": 0.15}, batch_size=16, steps=150,
+        holdout_fraction=0.25, kl={"cycles": 1, "ratio_zero": 0, "ratio_increase": 0},
+        matrix={"kl.beta": [0, 8]},
     )  # fmt: skip
     folder = temporary_folder / "vaes"
     project = vae_project(folder, pretrain={"vae": vae}, evaluate={"latent": tiny_scoring()})
+    project.corpus.write_text(" ".join(KNOWN + HELD_OUT))
     project.run()
     return project
 
