@@ -111,8 +111,8 @@ def pretrain(context: StepContext) -> dict[str, Any]:
     steps = total_steps(settings, feed)
     if steps and settings.kl.beta and not beta_at(settings.kl, steps - 1, steps):
         log.warning(
-            "Warning: %s: with %d updates in %d cycles, beta never leaves zero. Lower 'kl.cycles'.",
-            context.name, steps, settings.kl.cycles,
+            "Warning: %s: in %d updates, beta never leaves zero. Train longer, or lower "
+            "'kl.cycles' or 'kl.ratio_zero'.", context.name, steps,
         )  # fmt: skip
 
     def save(weights: Tensors, folder: Path) -> None:
