@@ -2,6 +2,7 @@
 
 import json
 
+import numpy
 import pytest
 import yaml
 from support.gpt import tiny_gpt, tiny_lm
@@ -9,6 +10,7 @@ from support.instructions import DATASETS, scored_sft, tiny_model, tiny_ni, tiny
 from support.studies import ROOT, Project, tiny_bert, tiny_glue
 from support.vaes import tiny_scoring, tiny_vae, vae_project
 
+from makelm.data.megatron import write_megatron
 from makelm.launch.profile import read_profile
 from makelm.store.execute import Executor
 from makelm.store.plan import make_plan
@@ -121,6 +123,33 @@ def test_another_seed_costs_what_the_first_did_less_what_is_done(project):
     folder.mkdir()
     (folder / "progress.json").write_text('{"seconds": 75, "seconds_left": 25}')
     assert estimates(project, "pretrain")[0].device_hours == pytest.approx(2 * 35 / 3600, 0.05)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "share"),
+    [
+        ({}, 1),
+        ({"max_documents": 50}, 1 / 4),
+        ({"max_documents": 100, "documents": "lines"}, 1 / 8),
+    ],
+)
+def test_an_epoch_of_untokenized_text_goes_by_its_bytes(tmp_path, dataset, share):
+    datasets = {"text": {"path": "corpus.txt", **dataset}}
+    project = Project(tmp_path, datasets=datasets, pretrain={"b": tiny_bert(steps=None, epochs=2)})
+    project.corpus.write_text(project.corpus.read_text().replace(". ", ".\n"))
+    tokens = 2 * 0.9 * share * project.corpus.stat().st_size / 4.5
+    assert estimates(project, "pretrain")[0].tokens == pytest.approx(tokens, abs=1)
+
+
+def test_a_megatron_pair_is_judged_by_its_size_and_then_by_its_check(tmp_path):
+    with write_megatron(tmp_path / "ids", numpy.dtype("uint16")) as writer:
+        writer.add(numpy.full(4000, 7), numpy.full(40, 100))
+    entry = tiny_gpt(corpus="ids", tokenizer=tiny_model(tmp_path / "gpt", "gpt2"), steps=None)
+    entry |= {"epochs": 2, "split": [9, 1]}
+    project = Project(tmp_path, datasets={"ids": {"megatron": "ids"}}, pretrain={"gpt": entry})
+    assert estimates(project, "pretrain")[0].tokens == 7200
+    Executor(Store(project.workdir)).run(next(iter(project.plan().todo.values())))
+    assert estimates(project, "pretrain")[0].tokens == 7200
 
 
 def test_a_gpu_is_never_judged_by_a_cpu(project):

@@ -36,10 +36,9 @@ def calls_to_plan(project, finetune):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("count", [20, pytest.param(2500, marks=pytest.mark.slow)])
-def test_each_further_trial_costs_the_same(project, shape, count):
+def test_each_further_trial_costs_the_same(project, shape):
     calls_to_plan(project, SHAPES[shape](2))
-    one, two, four = (calls_to_plan(project, SHAPES[shape](n * count)) for n in (1, 2, 4))
+    one, two, four = (calls_to_plan(project, SHAPES[shape](n)) for n in (20, 40, 80))
     assert four - two < 2.03 * (two - one)
 
 

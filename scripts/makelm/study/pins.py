@@ -181,7 +181,7 @@ def describe_source(
         "files": dict(sorted(files.items())),
         "folders": dict(folders),
     }
-    return StudySource(data, {step.key: name for step in steps if (name := hub_source(step))})
+    return StudySource(data, {step.key: hub for step in steps if (hub := hub_source(step))})
 
 
 def _local_inputs(steps: Iterable[Step]) -> list[Local]:

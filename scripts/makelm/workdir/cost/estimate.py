@@ -78,7 +78,7 @@ class _Estimator:
     def estimate(self, step: Step) -> Estimate:
         node = self._nodes.planned(step)
         resources = self._profile.resources_for(step) if step.kind.distributed else None
-        device = resources and ("gpu" if resources.gpus else "cpu")
+        device = ("gpu" if resources.gpus else "cpu") if resources else None
         try:
             if resources:
                 return replace(self._with_model(step, node, resources), device=device)

@@ -39,7 +39,7 @@ class ModelSize:
             return int(settings["p_tuning"]["virtual_tokens"] * width)
         if method == "lora":
             share = settings["lora"]["rank"] * (5 * width + inner) / (width * (2 * width + inner))
-            return round(share * (self.parameters - shape.vocab_size * width))
+            return int(share * (self.parameters - shape.vocab_size * width))
         return self.parameters
 
     def saved_bytes(self, settings: dict[str, Any]) -> int:

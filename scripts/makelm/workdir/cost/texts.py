@@ -1,5 +1,6 @@
 """The size of a corpus or a task: counted where it is stored, and else judged by its bytes."""
 
+import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -7,13 +8,14 @@ from pathlib import Path
 from makelm.study.corpus_files import corpus_format
 from makelm.study.glue_tasks import ALL_TASKS
 from makelm.study.steps import Local
-from makelm.workdir.cost.nodes import Node, Nodes, Source, Unknown
+from makelm.workdir.cost.nodes import NOT_FETCHED, Node, Nodes, Source, Unknown
 
 BYTES_PER_TOKEN = 4.5
 _COMPRESSION = 3
 _SAMPLE_BYTES = 1 << 20
-_TOKENS_PER_SENTENCE = 25
 _TOKENS_PER_EXAMPLE = 50
+_USUAL_TOKENS = {"sentences": 25, "lines": _TOKENS_PER_EXAMPLE, "blank_lines": 600}
+_BOUNDARIES = {"sentences": rb"[.!?]\s", "lines": rb"\n", "blank_lines": rb"\n\s*\n"}
 
 
 @dataclass(frozen=True)
@@ -38,18 +40,22 @@ class Texts:
 
     def unread(self, node: Node, role: str) -> Text:
         """The files of one input of a planned step."""
-        if role in node.local:
-            text = _judge(node.local[role])
-        else:
-            download = self._nodes[node.inputs[role]]
-            self._nodes.files_of(node.inputs[role])
-            assert download.manifest
-            sizes = download.manifest.outputs.items()
-            size = sum(_expansion(Path(name)) * output["bytes"] for name, output in sizes)
-            text = Text(size / BYTES_PER_TOKEN / _TOKENS_PER_SENTENCE, size / BYTES_PER_TOKEN)
+        source = node.local.get(role) or self._downloaded(node.inputs[role])
+        text = _judge(source, node.settings.get("documents", "lines"))
         self.assume_bytes_per_token()
+        if role not in node.local and self._nodes[node.inputs[role]].kind == "hub_corpus":
+            return text  # Its download stopped at max_documents.
         share = min(1.0, (node.settings.get("max_documents") or text.count) / max(1, text.count))
         return Text(share * text.count, share * text.tokens)
+
+    def _downloaded(self, source: Source) -> Local:
+        """Its files, the largest first."""
+        folder, node = self._nodes.files_of(source).parent, self._nodes[source]
+        outputs = node.manifest.outputs if node.manifest else {}
+        names = sorted(outputs, key=lambda name: -outputs[name]["bytes"])
+        if not names or not (folder / names[0]).is_file():
+            raise Unknown(f"{node.name} {NOT_FETCHED}")
+        return Local(str(folder), tuple(names), (), "", node.output_bytes)
 
     def _corpus(self, source: Source, split: str) -> Text:
         """`split` is `train` or `validation`."""
@@ -57,13 +63,13 @@ class Texts:
         if "tokens" in (counts := node.result.get(split, {})):
             return Text(counts["documents"], counts["tokens"])
         if node.kind == "megatron_check":
-            tokens = node.result.get("tokens") or node.local["pair"].size_bytes / 2
-            return Text(1, tokens if split == "train" else 0)
+            if split != "train":
+                return Text(0, 0)
+            pair = node.local["pair"]
+            return Text(1, Path(pair.root, pair.files[0]).stat().st_size / 2)
         text, held_out = self.unread(node, "corpus"), node.settings.get("holdout_fraction", 0.0)
         share = 1 - held_out if split == "train" else held_out
-        is_split = node.settings.get("documents") == "sentences"
-        count = text.tokens / _TOKENS_PER_SENTENCE if is_split else text.count
-        return Text(share * count, share * text.tokens)
+        return Text(share * text.count, share * text.tokens)
 
     def _task(self, source: Source, split: str) -> Text:
         node = self._nodes[source]
@@ -86,16 +92,20 @@ class Texts:
 
 
 @cache
-def _judge(source: Local) -> Text:
-    """Its lines, as dense as at the start of its first file."""
+def _judge(source: Local, documents: str) -> Text:
+    """Its documents, as dense as at the start of its first file."""
     first = Path(source.root, source.files[0])
     tokens = source.size_bytes * _expansion(first) / BYTES_PER_TOKEN
     if _expansion(first) > 1 or first.suffix == ".json":
-        return Text(tokens / _TOKENS_PER_EXAMPLE, tokens)
+        return Text(tokens / _USUAL_TOKENS.get(documents, _USUAL_TOKENS["blank_lines"]), tokens)
     with first.open("rb") as handle:
         sample = handle.read(_SAMPLE_BYTES)
-    lines = sum(bool(line.strip()) for line in sample.splitlines())
-    return Text(lines * source.size_bytes / max(1, len(sample)), tokens)
+    if sample.startswith(b"{") and documents != "sentences":
+        documents = "lines"
+    if documents == "files":
+        return Text(len(source.files), tokens)
+    count = sum(bool(part.strip()) for part in re.split(_BOUNDARIES[documents], sample))
+    return Text(count * source.size_bytes / max(1, len(sample)), tokens)
 
 
 def _expansion(path: Path) -> int:

@@ -94,8 +94,9 @@ class WorkCounter:
     def _pace(self, node: Node) -> Pace:
         settings, batch_size = node.settings, node.settings["batch_size"]
         if node.kind in ("mlm", "clm"):
-            row = settings["sequence_length"]
-            return Pace(batch_size * row, lambda: self._corpora(node, "train").tokens)
+            row, split = settings["sequence_length"], settings.get("split") or [1]
+            share = split[0] / sum(split)
+            return Pace(batch_size * row, lambda: share * self._corpora(node, "train").tokens)
         if node.kind == "vae":
             text = self._corpora(node, "train")
             count, length = text.count, min(text.length + 1, settings["sequence_length"])
@@ -159,9 +160,7 @@ class WorkCounter:
         text = self._texts.unread(node, "corpus")
         sizes = [self.models.vocabulary(node.inputs[r]) for r in node.inputs if "tokenizer" in r]
         ids = sum(2 if size < 65_500 else 4 for size in sizes) * text.tokens
-        # Paragraphs of plain text span lines, so there the count of lines says little.
-        is_by_line = node.settings["documents"] in ("lines", "sentences")
-        return Work(ids + is_by_line * len(sizes) * _INDEX_BYTES_PER_DOCUMENT * text.count)
+        return Work(ids + len(sizes) * _INDEX_BYTES_PER_DOCUMENT * text.count)
 
     def _task(self, node: Node) -> Work:
         if not node.local:
