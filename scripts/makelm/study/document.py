@@ -102,7 +102,8 @@ def _check_size(path: Path, text: str) -> None:
             depth -= isinstance(event, yaml.CollectionEndEvent)
             num_values += isinstance(event, yaml.NodeEvent)
             if num_values > MAX_VALUES or depth > MAX_DEPTH:
-                raise UserError(f"{path}:{event.start_mark.line + 1}: {_TOO_LARGE}")
+                line = event.start_mark.line + 1 if event.start_mark else 1
+                raise UserError(f"{path}:{line}: {_TOO_LARGE}")
     except yaml.YAMLError as error:
         # Other faults are left to Python's parser, which words them better.
         if "nesting depth" in str(error):
