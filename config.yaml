@@ -1,10 +1,12 @@
-# The default study: a tiny BERT, pretrained on Python's documentation and tuned on sample tasks.
+# The default study: tiny models of each kind, trained on Python's documentation and on samples.
 # It needs no network. For real data, start from recipes/laptop.yaml.
 datasets:
   python: {builtin: python-docs, deduplicate: true}
   samples:
     path: samples/glue
-    note: The samples are model-written and model-labelled; their scores compare with nothing published.
+    note: &made-up The samples are model-written and model-labelled; their scores compare with nothing published.
+  tasks: {path: samples/ni, note: *made-up}
+  scenes: {path: samples/sentences/scenes.txt, documents: lines, note: *made-up}
 
 pretrain:
   bert:
@@ -16,6 +18,26 @@ pretrain:
     batch_size: 32
     steps: 200
     learning_rate: 1e-3
+  gpt:
+    objective: clm
+    corpus: [python]
+    tokenizer: {train: bpe, vocab_size: 2048}
+    model: {layers: 2, hidden_size: 128, heads: 2, dropout: 0}
+    sequence_length: 128
+    batch_size: 8
+    steps: 120
+    learning_rate: 2e-3
+    max_eval_examples: 32
+    snapshots: [30, 60]
+  vae:
+    objective: vae
+    corpus: [scenes]
+    holdout_fraction: 0.05
+    tokenizer: {train: bpe, vocab_size: 448}
+    model: {layers: 1, hidden_size: 64, heads: 2, latent_size: 16, init_std: 0.1, dropout: 0}
+    steps: 400
+    learning_rate: 3e-3
+    kl: {cycles: 1, free_bits: 1.0}
 
 finetune:
   glue:
@@ -27,3 +49,17 @@ finetune:
     epochs: 4
     grid: {learning_rate: [3e-4, 1e-3]}
     seeds: [0, 1]
+  instruct:
+    benchmark: ni
+    dataset: tasks
+    models: [gpt]
+    max_source_length: 64
+    max_target_length: 24
+    batch_size: 16
+    epochs: 8
+    learning_rate: 2e-3
+
+evaluate:
+  perplexity: {benchmark: lm, dataset: python, holdout_fraction: 0.02, models: [gpt/snapshots]}
+  latent: {benchmark: vae, dataset: scenes, holdout_fraction: 0.05, models: [vae]}
+  copying: {benchmark: ni, dataset: tasks, models: [copy_input, copy_demo]}

@@ -2,6 +2,7 @@
 
 
 localrules:
+    copy_tokenizer,
     prepare_task,
 
 
@@ -35,3 +36,19 @@ use rule run_job as prepare_task with:
         launch.receipt("prepare_task"),
     log:
         launch.log("prepare_task"),
+
+
+# Makes a tokenizer's folder of GPT-2's two BPE files.
+use rule run_job as copy_tokenizer with:
+    output:
+        launch.receipt("copy_tokenizer"),
+    log:
+        launch.log("copy_tokenizer"),
+
+
+# Checks a Megatron pair against its tokenizer.
+use rule run_job as check_megatron with:
+    output:
+        launch.receipt("check_megatron"),
+    log:
+        launch.log("check_megatron"),
