@@ -97,7 +97,7 @@ def test_a_checkpoints_own_decoding_settings_are_ignored(model_folder):
 def test_overflow_is_no_answer(model_folder):
     text_model = load_text_model(Path(model_folder("t5")))
     text_model.model.encoder.final_layer_norm.weight.data.fill_(torch.inf)
-    with pytest.raises(UserError, match="not finite.*bf16"):
+    with pytest.raises(UserError, match=r"not finite.*bf16"):
         generate_answers(text_model, prompts(1), 2)
 
 

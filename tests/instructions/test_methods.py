@@ -116,7 +116,7 @@ def test_a_merged_model_is_whole_and_keeps_its_adapter(tuned):
 def test_an_adapter_without_its_base_says_so(tuned, tmp_path):
     project, _, _ = tuned
     shutil.copytree(project.model("own-arm=lora"), tmp_path / "copy", ignore=lambda *_: ["base"])
-    with pytest.raises(UserError, match="is an adapter for .* not at hand"):
+    with pytest.raises(UserError, match=r"is an adapter for .* not at hand"):
         load_text_model(tmp_path / "copy")
 
 

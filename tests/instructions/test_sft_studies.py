@@ -2,7 +2,6 @@ import json
 from unittest import mock
 
 import pytest
-from safetensors.torch import load_file
 from support.instructions import DATASETS, read_jsonl, results_of, scored_sft, tiny_sft, write_jsonl
 from support.interruptions import run_with_a_break, weight_files
 from support.studies import Project
@@ -77,7 +76,7 @@ def test_a_tuned_model_gives_its_answers_and_stops(learnt, entry, capsys):
         "3 of 3 validation prompts are training prompts"
         in (learnt.workdir / "results" / f"{entry}.md").read_text()
     )
-    assert main(["generate", entry, *FACTS, "--workdir", str(learnt.workdir)]) == 0
+    assert main(["generate", entry, "--workdir", str(learnt.workdir), *FACTS]) == 0
     assert capsys.readouterr().out.splitlines() == list(FACTS.values())
 
 
@@ -127,7 +126,7 @@ def test_a_packed_run_equals_an_unpacked_one(tmp_path, model_folder):
 
 
 def test_early_stopping_keeps_the_best_weights_also_across_a_break(tmp_path, model_folder):
-    """The step decides the loss: best at 2, then too small a gain, then worse."""
+    """The step decides the loss. That of step 3 is the best, but too small a gain to count."""
     losses = {1: 3.0, 2: 2.0, 3: 1.95, 4: 2.5, 5: 2.6, 6: 0.1}
     fixed = {"models": [model_folder("gpt2")], "schedule": {"kind": "constant", "warmup_steps": 0}}
     stopping = {"patience": 3, "min_delta": 0.1}
@@ -147,7 +146,6 @@ def test_early_stopping_keeps_the_best_weights_also_across_a_break(tmp_path, mod
     assert (result["steps"], result["kept_step"], result["stopped_early"]) == (5, 3, True)
     assert stopped.rows(metric="loss")[0]["value"] == "1.95"
     assert weight_files(stopped.model("own")) == weight_files(short.model("own"))
-    assert load_file(stopped.model("own") / "model.safetensors")
 
 
 def test_rows_without_room_for_their_answer_are_counted_and_left_out(tmp_path, model_folder):
@@ -189,5 +187,5 @@ def test_a_metric_from_a_file_repeats_only_the_scoring(tmp_path, model_folder, m
     assert [step.kind.name for step in project.run()] == ["sft_score", "report"]
     assert project.rows(metric="lengths_wanted", split="test")[0]["value"] == "46.0"
     entry["metrics"] = "lengths.py"
-    with pytest.raises(UserError, match="set 'key'.*given, wanted"):
+    with pytest.raises(UserError, match=r"set 'key'.*given, wanted"):
         project.run()

@@ -25,9 +25,9 @@ from makelm.study.glue_tasks import ALL_TASKS
 
 _REPO = r"(?P<repo>[^/]+/[^/]+)"
 _ROUTES = (
-    rf"/api/(?P<type>model|dataset)s/{_REPO}"
+    rf"/api/(?P<type>model|dataset|space)s/{_REPO}"
     r"(?:/(?P<verb>revision|tree|paths-info|auth-check))?(?:/(?P<revision>[^/]+))?/?(?P<path>.*)",
-    rf"/(?:(?P<type>dataset)s/)?{_REPO}/(?P<verb>resolve)/(?P<revision>[^/]+)/(?P<path>.+)",
+    rf"/(?:(?P<type>dataset|space)s/)?{_REPO}/(?P<verb>resolve)/(?P<revision>[^/]+)/(?P<path>.+)",
 )
 
 

@@ -48,7 +48,7 @@ def rows_input(builder: Builder, cell: Cell[Any], split: str) -> Stored:
         cure = f"Name their file under '{split}', or a 'dataset' that has a {split}.jsonl."
         raise cell.error("dataset", f"there are no {split} rows. {cure}")
     cap = settings.max_train_examples if split == "train" else settings.max_eval_examples
-    dataset = builder.study.datasets.get(settings.dataset)
+    dataset = settings.dataset and find_dataset(builder, cell, ("dataset",), settings.dataset)
     chosen = {
         "template": settings.prompt_template,
         "encoding": dataset and dataset.encoding,

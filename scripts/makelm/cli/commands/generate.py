@@ -18,7 +18,9 @@ def register(commands: Commands) -> None:
     parser = commands.add_parser("generate", help=about, description=about)
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder, a name in results/models, or hf://namespace/name")
-    add("prompts", nargs="*", metavar="PROMPT", help="without one, each line of standard input")
+    # With nargs="*", argparse would take no prompt that follows a flag.
+    about = "without one, each line of standard input"
+    add("prompts", nargs="+", default=[], metavar="PROMPT", help=about).required = False
     add("--prompt", action="append", default=[], metavar="TEXT", help="the same as PROMPT")
     add_workdir(parser)
     add("--max-new-tokens", type=at_least(1), metavar="N", help="(default: 64)")

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from huggingface_hub import HfApi, hf_hub_download
 
@@ -40,9 +41,11 @@ def load_metric(script: Path, cache: Path, scratch: Path) -> Any:
 
     downloads = DownloadConfig(cache_dir=str(cache), use_etag=False, extract_compressed_file=True)
     try:
-        return evaluate.load(
-            str(script), keep_in_memory=True, cache_dir=str(scratch), download_config=downloads
-        )
+        # For a script's own imports the library ignores the settings that it is given.
+        with mock.patch("evaluate.loading.DownloadConfig", lambda **_: downloads):
+            return evaluate.load(
+                str(script), keep_in_memory=True, cache_dir=str(scratch), download_config=downloads
+            )
     except Exception as error:  # Anything can go wrong in another's code.
         raise UserError(
             f"the metric {script.name} can't be loaded ({type(error).__name__}: {error}). It must "

@@ -78,7 +78,7 @@ def score(context: StepContext) -> dict[str, Any]:
             is_capped = context.input_results["test"]["is_capped"]
             more = {
                 "track": track,
-                "official": not is_capped and _is_official(track, tasks),
+                "official": not is_capped and is_official(track, tasks),
                 "constant": len(set(predictions)) == 1,
             }
             shown = ", ".join(f"{metric} {value:.2f}" for metric, value in found.items())
@@ -93,7 +93,7 @@ def score(context: StepContext) -> dict[str, Any]:
     return whole_result(context, scores)
 
 
-def _is_official(track: str, tasks: Sequence[Task]) -> bool:
+def is_official(track: str, tasks: Sequence[Task]) -> bool:
     names, instances = _OFFICIAL[track]
     count = sum(len(task.instances) for task in tasks)
     return digest_of(sorted(task.name for task in tasks)) == names and instances in (None, count)

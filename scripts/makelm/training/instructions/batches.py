@@ -57,9 +57,10 @@ def collate(rows: Sequence[Row], *, packed: bool) -> Batch:
         for place, values in enumerate(joined):
             padded[place, : len(values)] = values
         tensors[name] = torch.from_numpy(padded)
-    tensors["labels"].clamp_(min=0)
+    # Indexing by the mask itself would make the host wait for a GPU.
+    tensors["slots"] = tensors["scored"].flatten().nonzero()[:, 0]
     num_tokens = sum(len(example) for row in rows for example in row)
-    return Batch(tensors, int(tensors["scored"].sum()), num_tokens)
+    return Batch(tensors, len(tensors["slots"]), num_tokens)
 
 
 class AnswerFeed(Feed):

@@ -19,16 +19,18 @@ class Answering(Objective):
     """Takes the batches of `collate`. The output layer runs only where an answer is predicted."""
 
     def forward(self, batch: Tensors) -> Tensors:
-        model, scored = self.model, batch["scored"]
+        model, scored, slots = self.model, batch["scored"], batch["slots"]
         inputs = self._with_encoder(batch) if "source" in batch else self._causal(batch)
 
         def only_scored(_: Any, arguments: tuple[Tensor, ...]) -> Tensor:
-            return arguments[0][scored][None]
+            return arguments[0].flatten(0, 1).index_select(0, slots)[None]
 
         with model.get_output_embeddings().register_forward_pre_hook(only_scored):
             logits = model(**inputs, use_cache=False).logits[0]
-        each = functional.cross_entropy(logits.float(), batch["labels"][scored], reduction="none")
-        by_token = each.new_zeros(scored.shape).masked_scatter_(scored, each.detach())
+        labels = batch["labels"].flatten().index_select(0, slots)
+        each = functional.cross_entropy(logits.float(), labels, reduction="none")
+        by_token = each.new_zeros(scored.numel()).index_copy_(0, slots, each.detach())
+        by_token = by_token.view_as(scored)
         return {
             "loss": each.sum(),
             "token_loss": by_token,
