@@ -29,7 +29,7 @@ _COLOURS = (
     "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#882255",
     "#999933", "#888888",
 )  # fmt: skip
-_DASHES = ("-", (0, (4, 1.5)), (0, (1.5, 1.2)))
+_DASHES = ("-", (0, (4, 1.5)), (0, (1.5, 1.2)), (0, (6, 3, 1.5, 3)))
 _MARKERS = "os^DvP*X<>"
 _WIDTH, _LINE_HEIGHT, _CHARACTER_WIDTH = 4.0, 0.15, 0.068  # Inches.
 _CHARACTERS = 54
@@ -69,7 +69,7 @@ def draw(chart: Chart, heading: str, pdf: Path) -> bytes:
 
 
 def _lines(chart: LineChart, title: str) -> Any:
-    figure, axes = _frame(title, chart.series, left=0.68, height=1.9, has_markers=chart.has_markers)
+    figure, axes = _frame(title, chart.series, left=0.76, height=1.9, has_markers=chart.has_markers)
     for index, lines in enumerate(chart.series.values()):
         style = _style(index, chart.has_markers)
         for line in lines:
@@ -187,7 +187,7 @@ def _ends(values: Iterable[float], margins: Iterable[float]) -> list[list[float]
 
 
 def _tick(value: float, _: object) -> str:
-    return f"{value / 1000:g}k" if 1e4 <= value < 1e6 else f"{round(value, 12):zg}"
+    return f"{value / 1000:g}k" if 1e3 <= value < 1e6 else f"{round(value, 12):zg}"
 
 
 def _wrapped(text: str, width: int) -> str:
