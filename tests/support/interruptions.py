@@ -11,21 +11,30 @@ class _Cut(Exception):
     pass
 
 
-def run_with_a_break(project, after):
-    """Fail after so many updates, run again, and return how many updates the second run made."""
+def count_updates(project, limit=None):
+    """Run the study, and return how many updates it made. One beyond `limit` fails."""
     update, calls = Engine.update, []
 
-    def counted(*arguments):
-        calls.append(None)
-        if len(calls) == after + 1:
+    def counted(*arguments, **options):
+        if len(calls) == limit:
             raise _Cut
-        return update(*arguments)
+        calls.append(None)
+        return update(*arguments, **options)
 
     with mock.patch.object(Engine, "update", counted):
-        with pytest.raises(_Cut):
-            project.run()
         project.run()
-    return len(calls) - after - 1
+    return len(calls)
+
+
+def fail_after(project, updates):
+    with pytest.raises(_Cut):
+        count_updates(project, updates)
+
+
+def run_with_a_break(project, after):
+    """Fail after so many updates, run again, and return how many updates the second run made."""
+    fail_after(project, after)
+    return count_updates(project)
 
 
 def weight_files(folder):
