@@ -1,5 +1,6 @@
 """What a run prints when it ends."""
 
+import shlex
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ _LOG_LINES, _LOG_BYTES = 20, 8000
 def show_results(workdir: Path) -> None:
     results = results_folder(workdir)
     print(f"\n{(results / 'summary.txt').read_text('utf-8')}", flush=True)
-    print(f"Results are in {results}", file=sys.stderr, flush=True)
+    page = ": open report.html" * (results / "report.html").exists()
+    print(f"Results are in {results}{page}", file=sys.stderr, flush=True)
 
 
 def show_failures(launch: Launch) -> bool:
@@ -34,6 +36,8 @@ def show_failures(launch: Launch) -> bool:
     if not failures:
         lines.append(f"makelm: a job was stopped or killed. Logs are in {launch.folder / 'logs'}")
     lines.append("Finished steps are kept: the same command goes on from here.")
+    workdir = shlex.quote(str(launch.workdir))
+    lines.append(f"`makelm report --workdir {workdir}` shows the results so far.")
     print("\n".join(lines), file=sys.stderr, flush=True)
     return bool(failures) and all(failure["bad_input"] for failure in failures)
 
