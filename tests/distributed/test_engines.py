@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from support.engine_studies import assert_agree, every_objective, saved_weights
+from support.engine_studies import assert_agree, every_objective, instruction_tuning, saved_weights
 from support.ranks import Case, cases_of, run_together
 from transformers import AutoModelForCausalLM
 
@@ -42,6 +42,9 @@ RUNS = [
         for entry in ("bert", "vae", "glue", "frozen")
         for engine in ("ddp-accumulating", "zero2-offload", "own-json")
     ),
+    *(("t5", engine) for engine in ("ddp", "zero2", "own-json", "tensor")),
+    *((entry, "tensor") for entry in ("t5-packed", "llama-sft", "gpt2-sft")),
+    *((entry, engine) for entry in ("lora", "p-tuning") for engine in ("ddp", "zero2", "own-json")),
     ("lm", "ddp"),
     ("elbo", "zero3"),
 ]
@@ -61,6 +64,7 @@ HANDOVERS = [
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("engines")
     found = cases_of(every_objective(folder / "study"))
+    found |= cases_of(instruction_tuning(folder / "instructions"))
     (folder / "own.json").write_text(json.dumps(OWN_JSON))
 
     def resources(engine):

@@ -4,7 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.gpt import tiny_gpt, tiny_lm
-from support.studies import tiny_bert, tiny_glue
+from support.instructions import DATASETS, tiny_model, tiny_ni, tiny_sft
+from support.studies import Project, tiny_bert, tiny_glue
 from support.vaes import tiny_scoring, tiny_vae, vae_project
 
 # An odd batch gives ranks different numbers of targets. The limit on the norm is always reached.
@@ -38,6 +39,23 @@ def every_objective(folder):
     finetune["frozen"] = tiny_glue(freeze_encoder=True, **tuning | {"batch_size": 1})
     evaluate = {"lm": tiny_lm(max_examples=5, window=16), "elbo": tiny_scoring(max_examples=5)}
     return vae_project(folder, pretrain=pretrain, finetune=finetune, evaluate=evaluate)
+
+
+def instruction_tuning(folder):
+    t5, flan, llama, gpt2 = (
+        [tiny_model(folder / kind, kind)] for kind in ("t5", "t5-v1.1", "llama", "gpt2")
+    )
+    tuning = TRAINING | {"dropout": 0}
+    lora = {"method": "lora", "lora": {"rank": 3, "dropout": 0}}
+    finetune = {
+        "t5": tiny_ni(models=t5, **tuning),
+        "t5-packed": tiny_sft(models=flan, pack_size=96, **tuning | _SGD),
+        "llama-sft": tiny_sft(models=llama, **tuning),
+        "gpt2-sft": tiny_sft(models=gpt2, **tuning),
+        "lora": tiny_sft(models=t5, **tuning | lora),
+        "p-tuning": tiny_sft(models=llama, method="p_tuning", **tuning),
+    }
+    return Project(folder, datasets=DATASETS, finetune=finetune)
 
 
 def saved_weights(case):

@@ -90,12 +90,15 @@ def environment(**variables):
 
 
 def cases_of(project, *, run=True):
-    """Each step of the study that runs a model, by its entry. Without `run` only the rest runs."""
-    steps = list(project.plan().graph.steps.values())[:-1]
-    for step in steps:
-        if run or not step.kind.distributed:
+    """Each entry's first step that runs a model. Without `run`, only preprocessing is done."""
+    cases = {}
+    for step in list(project.plan().graph.steps.values())[:-1]:
+        is_case = step.kind.distributed and step.entry not in cases
+        if is_case:
+            cases[step.entry] = Case(project.workdir, step)
+        if (is_case and run) or step.kind.stage == "preprocess":
             Executor(Store(project.workdir)).run(step)
-    return {step.entry: Case(project.workdir, step) for step in steps if step.kind.distributed}
+    return cases
 
 
 def run_together(folder, num_ranks, runs):

@@ -101,6 +101,8 @@ class Engine:
         batches = ahead.take(parts, collate) if ahead else [collate(part) for part in parts]
         sums = self._accumulate(batches, len(samples))
         self._step(learning_rate)
+        if ahead:
+            ahead.rest()  # Between updates, hooks may use the feed.
         return sums
 
     def prefetch(self, feed: Feed, step: int) -> None:
@@ -112,8 +114,6 @@ class Engine:
         self, samples: Sequence[int], collate: Collate, names: Sequence[str], batch_size: int
     ) -> Tensors:
         """The objective's outputs `names`, a row for each sample, without dropout or gradients."""
-        if self._prefetcher:
-            self._prefetcher.rest()
         was_training = self.objective.training
         self.objective.eval()
         with torch.no_grad():
@@ -124,11 +124,6 @@ class Engine:
     def weights(self) -> Tensors:
         """The whole weights of `objective.model`. Every process must call this."""
         return dict(self.objective.model.state_dict())
-
-    def load_weights(self, weights: Tensors) -> None:
-        """Put back weights of `objective.model`, all or some. Every process must call this."""
-        report = self.objective.model.load_state_dict(weights, strict=False)
-        assert not report.unexpected_keys, report
 
     def state(self) -> dict[str, Any]:
         """All that resuming needs, in one form for every engine. Only the leader's is whole.

@@ -199,11 +199,10 @@ class Loop:
         # Dropout is seeded afresh at each step, so checkpoints need no generator state.
         seed_draws(self.context.settings["seed"], step + 1, self.engine.draws_rank)
         self.engine.objective.begin_update(self.position, self._length)
+        samples = self.feed.samples(step)
         if step + 1 != self.total_steps:
             self.engine.prefetch(self.feed, step + 1)
-        for name, value in self.engine.update(
-            self.feed.samples(step), self.feed.collate, rate
-        ).items():
+        for name, value in self.engine.update(samples, self.feed.collate, rate).items():
             self._sums[name] = self._sums.get(name, 0) + value.double()
         self.state.step += 1
         return rate

@@ -52,9 +52,6 @@ class Sharded(Replicas, ABC):
     def weights(self) -> Tensors:
         return self._collect(self.objective.model, (), keep=True)
 
-    def load_weights(self, weights: Tensors) -> None:
-        self._spread(self.objective.model, weights)
-
     def state(self) -> dict[str, Any]:
         weights = self._collect(self.objective, self._frozen, keep=self.is_leader)
         moments = {}
@@ -72,7 +69,12 @@ class Sharded(Replicas, ABC):
         return {"weights": weights, "optimizer": optimizer, "scaler": self._scaler.state_dict()}
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self._spread(self.objective, state["weights"])
+        named, weights = self.objective.state_dict(keep_vars=True), state["weights"]
+        for own, whole in {named[name]: weights[name] for name in sorted(weights)}.items():
+            if isinstance(own, nn.Parameter):
+                self._set_weight(own, whole)
+            else:
+                own.copy_(whole)
         saved = sorted(state["optimizer"]["state"].items())
         self._set_moments({self._numbered[number]: moments for number, moments in saved})
         if state["scaler"]:
@@ -89,11 +91,3 @@ class Sharded(Replicas, ABC):
             if keep:
                 whole[value] = found
         return {name: whole[value] for name, value in named.items()} if keep else {}
-
-    def _spread(self, module: nn.Module, weights: Tensors) -> None:
-        named = module.state_dict(keep_vars=True)
-        for own, whole in {named[name]: weights[name] for name in sorted(weights)}.items():
-            if isinstance(own, nn.Parameter):
-                self._set_weight(own, whole)
-            else:
-                own.copy_(whole)

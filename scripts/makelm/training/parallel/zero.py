@@ -123,10 +123,6 @@ class Zero(Sharded):
             fields = state.get("zero_scaler", {}) | {"cur_scale": state["scaler"]["scale"]}
             vars(self._zero.loss_scaler).update(fields)
 
-    def _spread(self, module: nn.Module, weights: Tensors) -> None:
-        self._engine.empty_partition_cache()  # Weights that were fetched ahead would be stale.
-        super()._spread(module, weights)
-
     def _whole_weight(self, weight: nn.Parameter) -> Tensor:
         if weight in self._originals:
             return self._originals[weight]
@@ -135,10 +131,7 @@ class Zero(Sharded):
     def _set_weight(self, weight: nn.Parameter, whole: Tensor) -> None:
         with self._deepspeed.zero.GatheredParameters(weight, modifier_rank=0):
             weight.data.copy_(whole)
-        if weight in self._originals:
-            self._originals[weight] = _on_host(whole)
-        else:
-            self._set_fp32_copy(weight, whole)
+        self._set_fp32_copy(weight, whole)
 
     def _set_fp32_copy(self, weight: nn.Parameter, whole: Tensor) -> None:
         if self._divides_weights:
