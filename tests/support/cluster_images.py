@@ -30,6 +30,7 @@ def runtime_environment():
     return {
         "CONTAINERS_CONF": str(CACHE / "containers.conf"),
         "APPTAINER_NO_PRIVS": "1",
+        "APPTAINER_CACHEDIR": str(CACHE / "apptainer-cache"),
         "PATH": f"{os.environ['PATH']}:{CACHE / 'apptainer' / 'bin'}",
     }
 
@@ -40,7 +41,7 @@ def podman_has(image):
 
 def base_image():
     """Debian with Python, made from the machine's apt sources so that no registry is needed."""
-    with locked(CACHE / "build.lock"):
+    with locked(CACHE / "base.lock"):
         if not podman_has(BASE_IMAGE):
             sources = Path("/etc/apt/sources.list.d/debian.sources")
             with tempfile.TemporaryDirectory() as scratch:
@@ -55,7 +56,7 @@ def base_image():
 def base_archive():
     """The base image as a file, for builds without an engine."""
     image, archive = base_image(), CACHE / "base.tar"
-    with locked(CACHE / "build.lock"):
+    with locked(CACHE / "base.lock"):
         if not archive.exists():
             with atomic(archive) as partial:
                 subprocess.run(["podman", "save", "--output", partial, image], check=True)

@@ -98,9 +98,13 @@ def build_image(recipe: Recipe, engine: str, tag: str) -> None:
 def convert_to_sif(engine: str, tag: str, tool: str, sif: Path, args: Sequence[str] = ()) -> None:
     """Turn an engine's image into a SIF. `args` go to the tool's `build`."""
     with tempfile.TemporaryDirectory(prefix="makelm-image-") as scratch:
-        _run([engine, "save", "--output", "image.tar", tag], Path(scratch))
+        # Apptainer would compress an archive's layers, only to unpack them again.
+        as_folder = (engine, tool) == ("podman", "apptainer")
+        layout = ["--format=oci-dir", "--uncompressed"] * as_folder
+        _run([engine, "save", *layout, "--output", "image", tag], Path(scratch))
+        source = "oci:image" if as_folder else "docker-archive:image"
         with atomic(sif.absolute()) as partial:
-            _run([tool, "build", *args, str(partial), "docker-archive:image.tar"], Path(scratch))
+            _run([tool, "build", "--disable-cache", *args, str(partial), source], Path(scratch))
 
 
 def build_sif(recipe: Recipe, tool: str, sif: Path, args: Sequence[str] = ()) -> None:
