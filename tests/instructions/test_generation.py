@@ -107,3 +107,13 @@ def test_answers_end_at_the_first_stop_text(model_folder):
     with mock.patch.object(generation, "_greedy", lambda *_: [ids]):
         assert generate_answers(text_model, [[9]], 9, stop=["\n"]) == ["\n yes. No"]
         assert generate_answers(text_model, [[9]], 9, stop=["\n", "."]) == ["\n yes"]
+
+
+def test_t5_decodes_in_bf16(model_folder):
+    model, batch = load_text_model(Path(model_folder("t5-v1.1"))).model.eval(), prompts(3)
+    tokens = torch.tensor([0, 0, 0])
+    with torch.no_grad():
+        exact = T5Decoder(model, batch, 2).step(tokens)
+        with torch.autocast("cpu", torch.bfloat16):
+            rounded = T5Decoder(model, batch, 2).step(tokens)
+    torch.testing.assert_close(rounded.float(), exact, rtol=0, atol=0.05 * exact.abs().max().item())

@@ -42,6 +42,7 @@ def read(tmp_path, content, name="rows.jsonl", template=DEFAULT_TEMPLATE):
         ("rows.jsonl", JSONL.replace("prompt", "Prompt", 1)),
         ("rows.json", json.dumps(ROWS, indent=2)),
         ("rows.csv", 'My rows\n\nCompletion;PROMPT\nn/a;"Café, ""here""?"\n;\n4;2+2\n'),
+        ("rows.csv", 'prompt; completion\nCafé, "here"?; n/a\n2+2; 4\n'),
         ("rows.tsv", 'prompt\tcompletion\nCafé, "here"?\tn/a\n2+2\t4'),
     ],
 )

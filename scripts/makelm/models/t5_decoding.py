@@ -1,7 +1,7 @@
 """Greedy decoding over the modules of transformers' T5, with the answers that `generate` gives.
 
-On a CPU the encoder sees no padding, position biases are made once, and a finished row leaves the
-batch at once.
+On a CPU the encoder sees no padding, position biases are made once, a prompt is never projected
+into keys and values for the decoder, and a finished row leaves the batch at once.
 """
 
 from collections.abc import Sequence
@@ -24,34 +24,31 @@ class T5Decoder:
         bias = _first_attention(model.encoder).compute_bias(longest, longest).contiguous()
         self._bias = _first_attention(model.decoder).compute_bias(steps, steps).contiguous()
         self._mask = _padding_mask(prompts, device)
-        self._cross: list[Tensor] = []
-        """For each layer, keys and values: (2, rows, heads, positions, width)."""
+        self._lengths = [len(prompt) for prompt in prompts]
+        self._encoded = bias.new_zeros(len(prompts), longest, model.config.d_model)
         size = 1 if device.type == "cpu" else len(prompts)
         for first in range(0, len(prompts), size):
             states = self._encode(prompts[first : first + size], bias)
-            for layer, block in enumerate(model.decoder.block):
-                heads = block.layer[1].EncDecAttention
-                for side, projection in enumerate((heads.k, heads.v)):
-                    values = _split(heads, projection(states))
-                    if layer == len(self._cross):
-                        shape = (2, len(prompts), heads.n_heads, longest, values.shape[-1])
-                        self._cross.append(values.new_zeros(shape))
-                    self._cross[layer][side, first : first + size, :, : states.shape[1]] = values
-        self._own = [kept.new_empty(*kept.shape[:3], steps, kept.shape[4]) for kept in self._cross]
+            self._encoded[first : first + size, : states.shape[1]] = states
+        if torch.is_autocast_enabled(device.type):
+            self._encoded = self._encoded.to(torch.get_autocast_dtype(device.type))
+        shape = (2, len(prompts), model.config.num_heads, steps, model.config.d_kv)
+        self._own = [self._encoded.new_empty(shape) for _ in model.decoder.block]
+        """For each layer, the answers' keys and values."""
 
     def step(self, tokens: Tensor) -> Tensor:
         model, place = self._model, self._place
         self._place += 1
         states = model.decoder.embed_tokens(tokens[:, None])
         bias = self._bias[:, :, place : place + 1, : place + 1]
-        for block, own, cross in zip(model.decoder.block, self._own, self._cross, strict=True):
+        for block, own in zip(model.decoder.block, self._own, strict=True):
             first, second, last = block.layer
             heads, normed = first.SelfAttention, first.layer_norm(states)
             own[0, :, :, place : place + 1] = _split(heads, heads.k(normed))
             own[1, :, :, place : place + 1] = _split(heads, heads.v(normed))
-            states = states + _attend(heads, normed, *own[:, :, :, : place + 1], bias)
-            normed = second.layer_norm(states)
-            states = states + _attend(second.EncDecAttention, normed, *cross, self._mask)
+            keys, values = own[:, :, :, : place + 1]
+            states = states + _attend(heads, normed, keys, values, bias)
+            states = states + self._read_prompts(second.EncDecAttention, second.layer_norm(states))
             states = states + _feed_forward(model.config, last, states)
         states = model.decoder.final_layer_norm(states[:, 0])
         if model.config.scale_decoder_outputs:
@@ -63,13 +60,29 @@ class T5Decoder:
         """Go on with these rows. One that changes its place must come from beyond the last."""
         for place, row in enumerate(rows):
             if place != row:
-                self._mask[place] = self._mask[row]
-                for own, cross in zip(self._own, self._cross, strict=True):
+                self._mask[place], self._encoded[place] = self._mask[row], self._encoded[row]
+                for own in self._own:
                     own[:, place, :, : self._place] = own[:, row, :, : self._place]
-                    cross[:, place] = cross[:, row]
-        self._mask = self._mask[: len(rows)]
-        self._own = [kept[:, : len(rows)] for kept in self._own]
-        self._cross = [kept[:, : len(rows)] for kept in self._cross]
+        self._lengths = [self._lengths[row] for row in rows]
+        self._mask = self._mask[: len(rows), :, :, : max(self._lengths)].contiguous()
+        self._encoded = self._encoded[: len(rows), : max(self._lengths)]
+        self._own = [own[:, : len(rows)] for own in self._own]
+
+    def _read_prompts(self, heads: Any, normed: Tensor) -> Tensor:
+        """Cross-attention, with the key and value matrices applied to the one new position.
+
+        Answers are far shorter than prompts, so this is less work, and needs no cache.
+        """
+        shape = (heads.n_heads, heads.key_value_proj_dim, -1)
+        queries = heads.q(normed).view(len(normed), *shape[:2])
+        queries = torch.einsum("bhd,hdm->bhm", queries, heads.k.weight.view(shape))
+        encoded = self._encoded[:, None]
+        mixed = functional.scaled_dot_product_attention(
+            queries[:, None], encoded, encoded, self._mask.to(queries.dtype), scale=1.0
+        )
+        values = torch.einsum("bhm,hdm->bhd", mixed[:, 0], heads.v.weight.view(shape))
+        output: Tensor = heads.o(values.reshape(len(normed), 1, -1))
+        return output
 
     def _encode(self, prompts: Sequence[list[int]], bias: Tensor) -> Tensor:
         model = self._model

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +93,12 @@ def _records(table: Table, names: list[str]) -> Iterator[tuple[int, dict[str, An
             found = set(map(plain_name, cells))
             if found >= set(names) or "messages" in found:
                 header, rows = list(cells), rows[place + 1 :]
+                # Where the header has a space after its separator, that is no part of a text.
+                gaps = [" " * name.startswith(" ") for name in header]
+                rows = [
+                    (n, list(map(str.removeprefix, row, chain(gaps, repeat("")))))
+                    for n, row in rows
+                ]
                 break
         else:
             cure = "Add one, or name your columns in 'prompt_template'."
