@@ -58,13 +58,35 @@ HANDOVERS = [
     ("frozen", "ddp", "zero2-offload"),
     *(("gpt", same, same) for same in ("ddp", "zero2", "zero3-offload", "tensor", "pipeline")),
 ]
+QUICK = [
+    *(("gpt", name) for name in ("ddp", "zero2", "zero2-offload", "zero3", "tensor", "pipeline")),
+    ("bert", "ddp-accumulating"),
+    ("t5", "zero2"),
+    ("t5", "tensor"),
+    ("lm", "ddp"),
+    ("gpt", "zero2", None),
+]
+
+
+def over(runs):
+    """The fixture makes only those runs whose tests are selected."""
+    marks = {run: () if run in QUICK else pytest.mark.slow for run in runs}
+    return pytest.mark.parametrize(
+        "run", [pytest.param(run, marks=marks[run], id="-".join(map(str, run))) for run in runs]
+    )
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
+def runs(request, tmp_path_factory):
+    tests = [item for item in request.session.items if item.path == request.path]
+    wanted = {item.callspec.params["run"] for item in tests}
+    wanted |= {run[:2] for run in wanted if run[1:] == (run[1], run[1])}
     folder = tmp_path_factory.mktemp("engines")
     found = cases_of(every_objective(folder / "study"))
-    found |= cases_of(instruction_tuning(folder / "instructions"))
+    tuning = instruction_tuning(folder / "instructions")
+    for entry in tuning.study["finetune"].keys() - {"t5", *(run[0] for run in wanted)}:
+        del tuning.study["finetune"][entry]
+    found |= cases_of(tuning)
     (folder / "own.json").write_text(json.dumps(OWN_JSON))
 
     def resources(engine):
@@ -74,10 +96,10 @@ def runs(tmp_path_factory):
         }
 
     together = []
-    for entry, engine in RUNS:
+    for entry, engine in filter(wanted.__contains__, RUNS):
         found[entry, engine] = found[entry].copy(folder / f"{entry}-{engine}", **resources(engine))
         together.append(found[entry, engine])
-    for entry, first, second in HANDOVERS:
+    for entry, first, second in filter(wanted.__contains__, HANDOVERS):
         case = found[entry].copy(folder / f"{entry}-{first}-{second}", **resources(first))
         found[entry, first, second] = Case(case.workdir, case.step, resources(second))
         if first:
@@ -89,15 +111,15 @@ def runs(tmp_path_factory):
     return found
 
 
-@pytest.mark.parametrize(("entry", "engine"), RUNS)
-def test_two_ranks_agree_with_one_process(runs, entry, engine):
-    assert runs[entry, engine].manifest.resources["ranks_per_node"] == 2
-    assert_agree(runs[entry, engine], runs[entry])
+@over(RUNS)
+def test_two_ranks_agree_with_one_process(runs, run):
+    assert runs[run].manifest.resources["ranks_per_node"] == 2
+    assert_agree(runs[run], runs[run[0]])
 
 
-@pytest.mark.parametrize(("entry", "first", "second"), HANDOVERS)
-def test_a_stopped_run_goes_on_under_any_engine(runs, entry, first, second):
-    case = runs[entry, first, second]
+@over(HANDOVERS)
+def test_a_stopped_run_goes_on_under_any_engine(runs, run):
+    case, (entry, first, second) = runs[run], run
     if second is None:
         case.run_here()
     assert (case.workdir / "updates.txt").read_text() == "2"
@@ -106,29 +128,29 @@ def test_a_stopped_run_goes_on_under_any_engine(runs, entry, first, second):
         assert case.manifest.outputs == runs[entry, first].manifest.outputs
 
 
-@pytest.mark.parametrize("entry", ["gpt", "bert", "lm", "glue"])
-def test_evaluation_has_each_example_once_and_in_order(runs, entry):
-    engine = "ddp" if entry == "lm" else "ddp-accumulating"
-    (path,) = runs[entry].folder.glob("examples-*.jsonl")
+@over([("gpt", "pipeline"), ("bert", "ddp-accumulating"), ("lm", "ddp"), ("glue", "own-json")])
+def test_evaluation_has_each_example_once_and_in_order(runs, run):
+    (path,) = runs[run[0]].folder.glob("examples-*.jsonl")
     expected, found = (
         [json.loads(line) for line in (case.folder / path.name).read_text().splitlines()]
-        for case in (runs[entry], runs[entry, engine])
+        for case in (runs[run[0]], runs[run])
     )
     assert len(expected) % 2 == 1
     assert found == [pytest.approx(row, rel=1e-4, abs=1e-4) for row in expected]
 
 
-@pytest.mark.parametrize("engine", ["own-json", "tensor", "pipeline"])
-def test_a_divided_model_is_saved_as_one_ordinary_folder(runs, engine):
+@over([("gpt", "zero3"), ("gpt", "tensor"), ("gpt", "pipeline")])
+def test_a_divided_model_is_saved_as_one_ordinary_folder(runs, run):
     model, report = AutoModelForCausalLM.from_pretrained(
-        runs["gpt", engine].folder / "model", output_loading_info=True
+        runs[run].folder / "model", output_loading_info=True
     )
     assert not any(report.values())
     assert model.lm_head.weight is model.transformer.wte.weight
 
 
-def test_frozen_weights_come_through_zero_unchanged(runs):
-    start, tuned = saved_weights(runs["bert"]), saved_weights(runs["frozen", "own-json"])
+@over([("frozen", "own-json")])
+def test_frozen_weights_come_through_zero_unchanged(runs, run):
+    start, tuned = saved_weights(runs["bert"]), saved_weights(runs[run])
     shared = start.keys() & tuned.keys()
     assert len(shared) > 30
     assert all(torch.equal(start[name], tuned[name]) for name in shared)

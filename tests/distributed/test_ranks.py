@@ -23,7 +23,7 @@ def assert_ranks_are_gone(workdir):
     ("rank", "line", "message"),
     [
         (0, KILL, "rank 0 died"),
-        (1, "bytearray(2**60)", "out of memory. Lower 'micro_batch_size'"),
+        pytest.param(1, "bytearray(2**60)", "out of memory. Lower 'micro_", marks=pytest.mark.slow),
     ],
 )
 def test_a_rank_that_fails_ends_the_job_with_its_reason(tmp_path, rank, line, message):
@@ -50,6 +50,7 @@ def test_ranks_that_a_scheduler_started_notice_a_death_by_themselves(tmp_path):
     assert case.failure().startswith("rank 1 died")
 
 
+@pytest.mark.slow
 def test_two_jobs_at_once_each_find_a_port(tmp_path):
     checks = [
         subprocess.Popen(

@@ -33,7 +33,8 @@ def test_after_a_full_disk_the_same_command_finishes(tmp_path, unbroken):
     project = troubled_project(tmp_path)
     project.workdir.mkdir()
     script = ["bash", "-c", ON_A_SMALL_DISK, "-", project.workdir, tmp_path]
-    done = subprocess.run([*own_mounts, *script, *project.command("run")], env=environment())
+    command = project.command("run", "--", "--cores", "1")  # Threads change the rounding.
+    done = subprocess.run([*own_mounts, *script, *command], env=environment())
     first = (tmp_path / "first.txt").read_text()
     assert "makelm: the disk is full" in first, first
     second = (tmp_path / "second.txt").read_text()

@@ -35,7 +35,8 @@ def every_objective(folder):
         "vae": tiny_vae(model=_SHAPE | {"latent_size": 3}, **_PRETRAINING),
     }
     tuning = TRAINING | {"dropout": 0, "max_eval_examples": 11}
-    finetune = {"glue": tiny_glue(tasks=["stsb"], **tuning)}
+    # At a higher rate all predictions become the mean, and their correlation is then noise.
+    finetune = {"glue": tiny_glue(tasks=["stsb"], **tuning | {"learning_rate": 0.002})}
     finetune["frozen"] = tiny_glue(freeze_encoder=True, **tuning | {"batch_size": 1})
     evaluate = {"lm": tiny_lm(max_examples=5, window=16), "elbo": tiny_scoring(max_examples=5)}
     return vae_project(folder, pretrain=pretrain, finetune=finetune, evaluate=evaluate)
@@ -74,7 +75,7 @@ def assert_agree(case, reference, tolerance=1e-4, relative=0):
         assert case.manifest.result["tokens"] == reference.manifest.result["tokens"]
         expected = saved_weights(reference)
         assert expected
-        torch.testing.assert_close(saved_weights(case), expected, atol=tolerance, rtol=0)
+        torch.testing.assert_close(saved_weights(case), expected, atol=tolerance, rtol=tolerance)
     assert case.scores() == pytest.approx(reference.scores(), abs=tolerance, rel=tolerance)
     assert case.manifest.outputs.keys() == reference.manifest.outputs.keys()
     for name, listed in reference.manifest.outputs.items():

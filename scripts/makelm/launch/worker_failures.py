@@ -45,10 +45,11 @@ class Failures:
 def describe(error: Exception, step: Step, workdir: Path) -> Failure:
     if isinstance(error, UserError):
         return {"message": str(error), "bad_input": True}
-    log.error("", exc_info=error)
     # Libraries wrap these, or fail again in their own words while cleaning up.
     causes = list(_causes(error))
     text = " ".join(map(str, causes)).lower()
+    if not _has(text, _DISK_FULL):  # Any line may be the one that finds the disk full.
+        log.error("", exc_info=error)
     if any(isinstance(cause, MemoryError) for cause in causes) or _has(text, _OUT_OF_MEMORY):
         message = f"out of memory. {_memory_cure(step)}"
     elif _has(text, _DISK_FULL):
