@@ -53,7 +53,7 @@ finetune:
     benchmark: ni
     dataset: tasks
     models: [gpt]
-    max_source_length: 64
+    max_source_length: 96
     max_target_length: 24
     batch_size: 16
     epochs: 8
