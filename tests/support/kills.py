@@ -35,13 +35,14 @@ def every_stage(folder, corpus):
 def start_before(stage, project, finished):
     """Give `project` the stages of `finished` that come before this one."""
     for earlier in STAGES[: STAGES.index(stage)]:
-        shutil.copytree(finished.workdir / "store" / earlier, project.workdir / "store" / earlier)
+        source, target = (each.workdir / "store" / earlier for each in (finished, project))
+        shutil.copytree(source, target, symlinks=True)
 
 
 def run_watched(project, stage, kill_at=0, delay=0.0):
     """Run the study, and return how many changes it made to this stage's files."""
     places = [project.workdir / "store" / stage]
-    places += [project.workdir / "results", project.workdir / ".results"] * (stage == "report")
+    places += [project.workdir / "results"] * (stage == "report")
     ledger, group = project.folder / "changes", project.folder / "group"
     ledger.unlink(missing_ok=True)
     search = [str(Path(__file__).with_name("killer")), os.environ.get("PYTHONPATH")]

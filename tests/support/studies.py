@@ -94,7 +94,8 @@ class Project:
         return list(plan.todo.values())
 
     def command(self, name, *arguments):
-        where = [str(self.save()), "--workdir", str(self.workdir)]
+        study = [] if name == "verify" else [str(self.save())]
+        where = [*study, "--workdir", str(self.workdir)]
         return [sys.executable, "-m", "makelm", name, *where, *map(str, arguments)]
 
     def makelm(self, name, *arguments, expect=0, env=None):
