@@ -1,7 +1,7 @@
 """A YAML file that remembers the line of each value, so that errors can point at it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,8 @@ class Document:
     path: Path
     data: dict[str, Any]
     lines: dict[Address, int]
+    spellings: dict[Address, str] = field(default_factory=dict, kw_only=True)
+    """Numbers that Python would spell otherwise, such as 1e5 and 1.10, as they are written."""
 
     def place(self, address: Address) -> str:
         """`file:line: dotted.address`, at the nearest line that the file has."""
@@ -90,7 +92,7 @@ def parse_document(path: Path, text: str) -> Document:
     data = {} if root is None else reader.read(root, ())
     if not isinstance(data, dict):
         raise UserError(f"{path}: expected lines of the form 'key: value'.")
-    return Document(path, data, reader.lines)
+    return Document(path, data, reader.lines, spellings=reader.spellings)
 
 
 def _check_size(path: Path, text: str) -> None:
@@ -152,6 +154,7 @@ class _Reader:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.lines: dict[Address, int] = {}
+        self.spellings: dict[Address, str] = {}
         self.num_values = self.num_characters = 0
 
     def fail(self, node: yaml.Node, message: str) -> UserError:
@@ -178,7 +181,10 @@ class _Reader:
         if isinstance(node, yaml.ScalarNode) and not node.style:
             for pattern, convert in _SCALARS:
                 if pattern.fullmatch(node.value):
-                    return convert(node.value)
+                    value = convert(node.value)
+                    if convert in (int, float) and str(value) != node.value:
+                        self.spellings.setdefault(address, node.value)
+                    return value
         try:
             # JSON spells some characters as two halves, which PyYAML leaves apart.
             return node.value.encode("utf-16", "surrogatepass").decode("utf-16")

@@ -64,7 +64,7 @@ class PinnedDocument(Document):
         if base is None:
             message = "no such folder. Name the one where the study's relative paths start."
             raise document.error(("pins", "base"), message)
-        return cls(document.path, document.data, document.lines, base)
+        return cls(document.path, document.data, document.lines, base, spellings=document.spellings)
 
     def locate(self, written: str) -> Path:
         return Document(self.base / self.path.name, {}, {}).resolve(written)

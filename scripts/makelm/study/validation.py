@@ -1,6 +1,7 @@
 """Checks part of a document against its settings class, and words the errors for people."""
 
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -21,16 +22,52 @@ def validate(
     also_valid: tuple[str, ...] = (),
 ) -> Model:
     """`locate` is the address of `data` in the document, or maps a field's address to one."""
+    where = locate if callable(locate) else lambda address: (*locate, *address)
     try:
-        return model.model_validate(data)
+        checked = model.model_validate(data)
+        respelt = _as_written(data, checked, document, where)
+        return checked if respelt is data else model.model_validate(respelt)
     except ValidationError as failure:
         problems = _most_telling(failure.errors())
     messages = []
     for problem in problems:
         address, message = _explain(model, problem, also_valid)
-        place = document.place(locate(address) if callable(locate) else (*locate, *address))
-        messages.append(f"{place}: {message}")
+        messages.append(f"{document.place(where(address))}: {message}")
     raise UserError("\n".join(dict.fromkeys(messages)))
+
+
+def _as_written(
+    data: Any, checked: BaseModel, document: Document, where: Callable[[Address], Address]
+) -> Any:
+    """`data`, with 1.10 back as "1.10" where text is due. The document is corrected too, since the
+    pinned study is written from it."""
+    respelt = data
+    for address, number in _read_as_text(data, checked, ()) if document.spellings else ():
+        text = document.spellings.get(where(address))
+        # A key's own value may have replaced one that '<<' brought to the same address.
+        if text and float(text) == float(number):
+            respelt = deepcopy(data) if respelt is data else respelt
+            _put(respelt, address, text)
+            _put(document.data, where(address), text)
+    return respelt
+
+
+def _read_as_text(given: Any, checked: Any, address: Address) -> Iterator[tuple[Address, float]]:
+    if isinstance(given, dict) and isinstance(checked, dict | BaseModel):
+        values = checked if isinstance(checked, dict) else vars(checked)
+        for name, item in given.items():
+            yield from _read_as_text(item, values.get(name), (*address, name))
+    elif isinstance(given, list) and isinstance(checked, list | tuple):
+        for index, (item, value) in enumerate(zip(given, checked, strict=False)):
+            yield from _read_as_text(item, value, (*address, index))
+    elif isinstance(given, int | float) and checked in (str(given), [str(given)]):
+        yield address, given
+
+
+def _put(data: Any, address: Address, value: str) -> None:
+    for part in address[:-1]:
+        data = data[part]
+    data[address[-1]] = value
 
 
 def _most_telling(problems: list[ErrorDetails]) -> list[ErrorDetails]:
