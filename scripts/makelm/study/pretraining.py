@@ -13,6 +13,7 @@ from makelm.study.builder import Builder
 from makelm.study.checks import check_length, position_offset
 from makelm.study.document import Address
 from makelm.study.fan_out import Cell, Entry
+from makelm.study.leaks import leak_notes
 from makelm.study.runs import Model, Table
 from makelm.study.schema import Distinct
 from makelm.study.settings import InvalidSetting, Keying, OneOrMore
@@ -99,6 +100,7 @@ def plan_pretraining(
     """`scored_on` names the objective's own settings that change its held-out score's meaning."""
     models: list[Model] = []
     corpora: list[str] = []
+    leaks: list[str] = []
     shared = ("corpus", "tokenizer", "sequence_length", "holdout_fraction", "max_eval_examples")
     for cells in entry.arms(settings):
         require_same(cells, (*shared, "snapshots", *scored_on))
@@ -106,6 +108,7 @@ def plan_pretraining(
         for cell in cells:
             _warn_of_long_warmup(builder, cell)
         for starts in by_replicates(_starts(builder, cells)):
+            leaks += leak_notes(builder, first, starts, first.settings.corpus)
             finals = sweep(
                 builder, cells, starts, lambda trial: add_trial(builder, trial),
                 task="+".join(first.settings.corpus), columns=columns, criterion=HELD_OUT_LOSS,
@@ -117,8 +120,8 @@ def plan_pretraining(
                 models.append(final)
                 _remember_limit(builder, final, cells)
         corpora += first.settings.corpus
-    table = Table(entry.name, "pretrain", family, (*notes, *dataset_notes(builder, corpora)))
-    builder.tables.append(table)
+    notes = (*notes, *dict.fromkeys(leaks), *dataset_notes(builder, corpora))
+    builder.tables.append(Table(entry.name, "pretrain", family, notes))
     return models
 
 

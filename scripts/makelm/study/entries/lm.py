@@ -12,13 +12,14 @@ from makelm.study.checks import read_config
 from makelm.study.entries.clm import CLM, TRAINED_LENGTH
 from makelm.study.families import Family
 from makelm.study.fan_out import Cell, Entry
+from makelm.study.leaks import leak_notes, pretrainings_of
 from makelm.study.pretraining import check_known_limit
 from makelm.study.runs import Model, Table
 from makelm.study.schema import Distinct
 from makelm.study.settings import InvalidSetting, Keying, OneOrMore, Settings
 from makelm.study.sources import dataset_notes, find_dataset, listed_models, model_requirement
-from makelm.study.steps import Kind, Local, Step, Stored
-from makelm.study.sweep import SELECT, add_score
+from makelm.study.steps import Kind, Local, Step
+from makelm.study.sweep import add_score
 from makelm.study.token_ids import add_token_ids
 from makelm.study.training import Precision
 
@@ -60,7 +61,7 @@ class Lm(Settings):
 
 
 def _plan(builder: Builder, entry: Entry) -> list[Model]:
-    protocols, datasets = [], []
+    protocols, datasets, leaks = [], [], []
     for cell, *others in entry.arms(Lm):
         if others:
             cure = "Compare settings under 'matrix'."
@@ -73,10 +74,12 @@ def _plan(builder: Builder, entry: Entry) -> list[Model]:
             add_score(builder, cell, model, add_step, task=settings.dataset, columns=columns)
         protocols.append(f"a window of {settings.window} tokens and a stride of {settings.stride}")
         datasets.append(settings.dataset)
+        leaks += leak_notes(builder, cell, models, [settings.dataset])
     notes = (
         f"Each token is predicted once, with {', or '.join(dict.fromkeys(protocols))}.",
         "Perplexity is per token of the model's own tokenizer. Across tokenizers, compare bits "
         "per byte.",
+        *dict.fromkeys(leaks),
         *dataset_notes(builder, datasets),
     )
     builder.tables.append(Table(entry.name, "evaluate", "lm", notes))
@@ -122,13 +125,7 @@ def _trained_length(builder: Builder, cell: Cell[Lm], model: Model) -> int | Non
 
 def _pretraining_of(builder: Builder, model: Model) -> Step | None:
     """The study's last pretraining step on the way to this model."""
-    source = model.source
-    while isinstance(source, Stored):
-        step = builder.steps[source.key]
-        if step.kind.stage == "pretrain":
-            return step
-        source = step.parents[0] if step.kind == SELECT else step.inputs.get("model")
-    return None
+    return next(pretrainings_of(builder, model), None)
 
 
 def _add_step(builder: Builder, cell: Cell[Lm], settings: Lm, model: Model, name: str) -> Step:

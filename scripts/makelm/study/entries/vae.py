@@ -7,6 +7,7 @@ from makelm.study.builder import Builder
 from makelm.study.document import Address
 from makelm.study.families import Family
 from makelm.study.fan_out import Cell, Entry
+from makelm.study.leaks import leak_notes
 from makelm.study.pretraining import add_tokenizer, check_known_limit, plan_pretraining
 from makelm.study.runs import Model, Table
 from makelm.study.sources import (
@@ -139,17 +140,19 @@ def _plan_scores(builder: Builder, entry: Entry) -> list[Model]:
     if entry.grid:
         message = "nothing is trained here, so nothing is selected. Use 'matrix'."
         raise entry.document.error((*entry.address, "grid"), message)
-    datasets = []
+    datasets, leaks = [], []
     for (cell,) in entry.arms(VaeEvaluate):
         settings = cell.settings
         split = "validation" if settings.holdout_fraction else "test"
-        for model in listed_models(builder, cell):
+        models = listed_models(builder, cell)
+        for model in models:
             add_score(
                 builder, cell, model, partial(_add_score_step, builder, cell, model, split),
                 task=settings.dataset, columns=[(split, metric) for metric in _METRICS],
             )  # fmt: skip
         datasets.append(settings.dataset)
-    notes = (*_SCORE_NOTES, *dataset_notes(builder, datasets))
+        leaks += leak_notes(builder, cell, models, [settings.dataset])
+    notes = (*_SCORE_NOTES, *dict.fromkeys(leaks), *dataset_notes(builder, datasets))
     builder.tables.append(Table(entry.name, "evaluate", "vae", notes))
     return []
 
