@@ -236,4 +236,4 @@ def test_all_nine_tasks_give_the_zip_and_a_missing_test_set_gives_the_reason(
     (tmp_path / "all" / "qqp" / "test.jsonl").unlink()
     assert [step.kind.stage for step in project.run()] == ["report"]
     assert not list(project.workdir.glob("results/*.zip"))
-    assert "no test file for QQP" in (project.workdir / "results" / "glue.md").read_text()
+    assert "no test file for QQP" in (project.workdir / "results" / "report.html").read_text()

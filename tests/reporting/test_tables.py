@@ -210,3 +210,38 @@ def test_a_baseline_that_names_no_arm_is_refused_before_anything_runs(tmp_path, 
     project.study["report"]["baseline"] = baseline
     with pytest.raises(UserError, match=message):
         project.plan()
+
+
+def test_why_there_is_no_zip_is_told_to_the_user_and_not_to_a_papers_reader(tmp_path):
+    results = report(two_optimizers(tmp_path, seeds=[0], glue={}))
+    names = ("summary.txt", "report.html", "glue.md", "glue.tex")
+    told = [name for name in names if "No submission zip" in (results / name).read_text()]
+    assert told == ["summary.txt", "report.html"]
+
+
+@pytest.mark.parametrize("per_task", [{}, {"mrpc": {"learning_rate": 1e-4}}])
+def test_a_setting_varied_in_pretraining_and_in_a_grid_keeps_its_rows_and_baseline(
+    tmp_path, per_task
+):
+    glue = {
+        "tasks": ["sst2", "mrpc"],
+        "grid": {"learning_rate": [1e-4, 2e-4]},
+        "per_task": per_task,
+    }
+    project = two_optimizers(tmp_path, [0, 1], glue, matrix={"learning_rate": [1e-3, 2e-3]})
+    project.study["report"]["baseline"] = {"learning_rate": 1e-3}
+    found = lines(report(project), "glue", **{"bert.learning_rate": "0.002"})
+    assert [line["task"] for line in found] == ["sst2", "mrpc", "mrpc", "partial (2 of 9)"]
+    assert {line["baseline"] for line in found} == {"bert (bert.learning_rate=0.001)"}
+
+
+def test_a_users_own_file_of_a_results_name_is_kept(tmp_path):
+    project = two_optimizers(tmp_path, seeds=[0])
+    (project.workdir / "results").mkdir(parents=True)
+    (project.workdir / "results" / "bert.csv").write_text("last year's scores")
+    report(project)
+    results = report(project)
+    assert {path.name: path.read_text() for path in results.glob("*.before-*")} == {
+        "bert.before-1.csv": "last year's scores"
+    }
+    assert lines(results, "bert", optimizer="lamb")

@@ -18,6 +18,8 @@ class Note(NamedTuple):
     text: str
     essential: bool = True
     """Whether the summary in the terminal has it too."""
+    for_paper: bool = True
+    """Whether the Markdown and LaTeX tables have it too."""
 
 
 def score_notes(built: EntryTable, sweeps: Sequence[Sweep]) -> list[Note]:
@@ -28,6 +30,7 @@ def score_notes(built: EntryTable, sweeps: Sequence[Sweep]) -> list[Note]:
         *_on_trouble(built),
         *_warnings(built),
         *map(Note, built.table.notes),
+        *(Note(notice, for_paper=False) for notice in built.table.notices),
     ]
 
 

@@ -42,7 +42,7 @@ def _write_files(findings: Findings, folder: Path) -> list[str]:
     plots, taken = {}, set[str]()
     for entry in findings.entries:
         frames[f"{entry.name}.csv"] = entry_frame(entry)
-        sheets = [*entry.sheets, *entry.category_sheets]
+        sheets = entry.paper_sheets
         texts |= {f"{entry.name}.md": to_markdown(sheets), f"{entry.name}.tex": to_latex(sheets)}
         if outline.report["plots"]:
             plots[entry.name] = draw_plots(entry, results, folder, taken)

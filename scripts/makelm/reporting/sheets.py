@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from makelm.reporting.categories import CategoryScores, find_categories
 from makelm.reporting.cells import Cell
@@ -65,6 +65,13 @@ class EntryResults:
     def category_sheets(self) -> list[Sheet]:
         return [_categories(self.built, scores) for scores in self.categories]
 
+    @property
+    def paper_sheets(self) -> list[Sheet]:
+        return [
+            replace(sheet, notes=[note for note in sheet.notes if note.for_paper])
+            for sheet in (*self.sheets, *self.category_sheets)
+        ]
+
 
 def entry_results(
     built: EntryTable, tables: Sequence[EntryTable], baseline: Labels, results: Results
@@ -73,10 +80,21 @@ def entry_results(
     sheets = [_scores(built, score_notes(built, sweeps) + _absent_files(built, results))]
     # Contamination is a count over a corpus, with no arms to test.
     is_compared = baseline and built.table.family != "contamination"
+    baseline = _as_named_in(built, tables, baseline)
     comparisons = compare(built, tables, baseline, results.store) if is_compared else []
     if comparisons:
         sheets.append(_differences(built, comparisons, baseline))
     return EntryResults(built, sweeps, comparisons, sheets, find_categories(built))
+
+
+def _as_named_in(built: EntryTable, tables: Sequence[EntryTable], baseline: Labels) -> Labels:
+    """An inherited axis bears its entry's name where this table's grid has the same setting."""
+    named: Labels = {}
+    for axis, level in baseline.items():
+        inherited = (f"{other.table.entry}.{axis}" for other in tables if axis in other.axes)
+        found = [] if axis in built.axes else [name for name in inherited if name in built.axes]
+        named |= dict.fromkeys(found or [axis], level)
+    return named
 
 
 def _categories(built: EntryTable, scores: CategoryScores) -> Sheet:
@@ -159,7 +177,9 @@ def _figures(comparison: Comparison) -> list[str]:
 def _absent_files(built: EntryTable, results: Results) -> list[Note]:
     manifests = {name: results.current(source) for name, source in built.table.files.items()}
     return [
-        Note(f"{name}: {manifest.result['reason'] if manifest else 'not made yet.'}")
+        Note(
+            f"{name}: {manifest.result['reason'] if manifest else 'not made yet.'}", for_paper=False
+        )
         for name, manifest in manifests.items()
         if manifest is None or "reason" in manifest.result
     ]

@@ -80,6 +80,8 @@ class Table:
     """Files to show in the results folder, by name. A step that makes none gives a `reason`."""
     extras: dict[str, Any] = field(default_factory=dict)
     """Whatever else the family's part of the report needs."""
+    notices: tuple[str, ...] = ()
+    """Sentences for whoever runs the study, which a paper's table leaves out."""
 
 
 @dataclass(frozen=True)

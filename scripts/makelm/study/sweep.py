@@ -1,8 +1,8 @@
 """Crosses an arm's grid with its seeds and starting models, and selects among the cells."""
 
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from makelm.study.builder import Builder
@@ -138,12 +138,16 @@ def add_score(
 def joined_arm(start: Model, cell: Cell[Any]) -> Labels:
     """The starting model's arm and the cell's own. An axis that both have is told apart by name."""
     own = _as_columns(cell.arm, cell.entry.name)
-    taken = {*own, *cell.grid}
-    inherited = {
+    return told_apart(start, {*own, *cell.grid}).arm | own
+
+
+def told_apart(start: Model, taken: Collection[str]) -> Model:
+    """`start`, with its name before each of its axes that is `taken`."""
+    arm = {
         f"{start.name}.{name}" if name in taken else name: value
         for name, value in start.arm.items()
     }
-    return inherited | own
+    return replace(start, arm=arm)
 
 
 def _as_start(arm: Labels, start: Model) -> Labels:

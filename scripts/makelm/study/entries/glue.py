@@ -21,7 +21,15 @@ from makelm.study.pretraining import check_known_limit
 from makelm.study.runs import Model, Table, file_name
 from makelm.study.sources import dataset_notes, listed_models, model_requirement, plugin_inputs
 from makelm.study.steps import Kind, Requirement, Step, Stored
-from makelm.study.sweep import Criterion, Trial, add_score, by_replicates, require_same, sweep
+from makelm.study.sweep import (
+    Criterion,
+    Trial,
+    add_score,
+    by_replicates,
+    require_same,
+    sweep,
+    told_apart,
+)
 from makelm.study.vae_models import half_of, is_vae
 
 _STEPS = "makelm.evaluation.glue.steps"
@@ -50,6 +58,7 @@ class _Sweeps:
     def __init__(self, builder: Builder, entry: Entry) -> None:
         self.builder, self.entry = builder, entry
         self.notes: list[str] = []
+        self.notices: list[str] = []
         self.files: dict[str, Stored] = {}
 
     def plan(self) -> list[Model]:
@@ -59,16 +68,21 @@ class _Sweeps:
             first = cells[0]
             tasks = listed_tasks(first)
             task_cells = {task.name: self.cells_of(first, task.name) for task in tasks}
-            for starts in by_replicates(listed_models(self.builder, first)):
+            # Over all tasks, or one with a grid of its own would land in another row.
+            axes = {axis for own, *_ in task_cells.values() for axis in own.grid}
+            models = [told_apart(model, axes) for model in listed_models(self.builder, first)]
+            for starts in by_replicates(models):
                 tuned = {
                     task.name: self.sweep(task_cells[task.name], starts, task) for task in tasks
                 }
-                made += [model for models in tuned.values() for model in models]
+                made += [model for each in tuned.values() for model in each]
                 if first.settings.submission and first.settings.dataset:
-                    self.submit(task_cells, {name: models[0] for name, models in tuned.items()})
+                    self.submit(task_cells, {name: each[0] for name, each in tuned.items()})
             self.notes += _dataset_notes(self.builder, first)
-        notes = tuple(dict.fromkeys(self.notes))
-        self.builder.tables.append(Table(self.entry.name, "finetune", "glue", notes, self.files))
+        notes, notices = (tuple(dict.fromkeys(texts)) for texts in (self.notes, self.notices))
+        self.builder.tables.append(
+            Table(self.entry.name, "finetune", "glue", notes, self.files, notices=notices)
+        )
         return made
 
     def entry_for(self, cell: Cell[GlueFinetune], task: str) -> Entry:
@@ -150,10 +164,12 @@ class _Sweeps:
     def submit(self, cells: dict[str, list[Cell[GlueFinetune]]], tuned: dict[str, Model]) -> None:
         """The zip of one model's selected cells, from their first seed."""
         if absent := [task.title for name, task in TASKS.items() if name not in tuned]:
-            self.notes.append(f"No submission zip: the entry lacks {', '.join(absent)}.")
+            self.notices.append(f"No submission zip: the entry lacks {', '.join(absent)}.")
             return
         if absent := missing_test_files(self.builder, cells["mnli"][0]):
-            self.notes.append(f"No submission zip: there is no test file for {', '.join(absent)}.")
+            self.notices.append(
+                f"No submission zip: there is no test file for {', '.join(absent)}."
+            )
             return
         title = file_name(self.entry.name, tuned["mnli"].arm)
         inputs = {}
