@@ -3,6 +3,7 @@
 from collections import Counter
 
 import pytest
+from support.gpt import tiny_gpt, tiny_lm
 from support.studies import ROOT, Project, tiny_bert, tiny_glue
 
 from makelm.study.builder import build_graph
@@ -89,11 +90,29 @@ def test_keys_stay_as_stored_results_know_them(tmp_path):
     project = Project(
         tmp_path,
         datasets={"text": {"hf": "example/text"}, "glue": {"hf": "nyu-mll/glue"}},
-        pretrain={"bert": tiny_bert()},
+        pretrain={"bert": tiny_bert(), "gpt": tiny_gpt(), "vae": tiny_bert(objective="vae")},
         finetune={"glue": tiny_glue(grid={"learning_rate": [1e-3, 2e-3]})},
+        evaluate={
+            "lm": tiny_lm(),
+            "latent": {"benchmark": "vae", "dataset": "text", "models": "vae"},
+        },
     )
     steps = project.plan().graph.steps.values()
     assert {step.kind.name: step.key for step in steps if step.kind.stage != "report"} == PINNED
 
 
-PINNED = {}
+PINNED = {
+    "hub_corpus": "8447d0c95412aa8afbdc",
+    "tokenizer": "e3a6a15ede39db759595",
+    "shards": "c4b28bfca7963255b311",
+    "mlm": "6684bfd9e9794d761a3e",
+    "clm": "ba1992004558feb6053f",
+    "sentence_shards": "4e7b5718179d5efe3205",
+    "vae": "4da71882e840a9a8f1b4",
+    "hub_task": "dca90d432b9f36d1b3a2",
+    "task": "86a65ecbd26b91850f54",
+    "glue_trial": "57ab49b2b2fa1c0b190d",
+    "select": "af6501395597c19ab492",
+    "lm": "370d5c6be8cc70222a39",
+    "vae_score": "65cdb3216d61e21bbcae",
+}
