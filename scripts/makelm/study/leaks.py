@@ -27,7 +27,8 @@ def leak_notes(
     builder: Builder, cell: Cell[Any], models: Iterable[Model], names: Iterable[str]
 ) -> list[str]:
     """Sentences for the table of a cell that scores `models` on these datasets. Also warns."""
-    datasets, notes = builder.study.datasets, {}
+    datasets = builder.study.datasets
+    notes: dict[str, None] = {}
     steps = [(model, step) for model in models for step in pretrainings_of(builder, model)]
     for name in (name for name in names if name in datasets):
         for model, step in steps:

@@ -120,8 +120,8 @@ def plan_pretraining(
                 models.append(final)
                 _remember_limit(builder, final, cells)
         corpora += first.settings.corpus
-    notes = (*notes, *dict.fromkeys(leaks), *dataset_notes(builder, corpora))
-    builder.tables.append(Table(entry.name, "pretrain", family, notes))
+    sentences = (*notes, *dict.fromkeys(leaks), *dataset_notes(builder, corpora))
+    builder.tables.append(Table(entry.name, "pretrain", family, sentences))
     return models
 
 

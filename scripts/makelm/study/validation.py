@@ -22,7 +22,10 @@ def validate(
     also_valid: tuple[str, ...] = (),
 ) -> Model:
     """`locate` is the address of `data` in the document, or maps a field's address to one."""
-    where = locate if callable(locate) else lambda address: (*locate, *address)
+
+    def where(address: Address) -> Address:
+        return locate(address) if callable(locate) else (*locate, *address)
+
     try:
         checked = model.model_validate(data)
         respelt = _as_written(data, checked, document, where)
