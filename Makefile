@@ -48,7 +48,7 @@ test: $(DEV) ## Run the quick tests
 
 test-cluster: $(DEV) ## Run studies on a real Slurm, podman and Apptainer (root, Debian)
 	tests/cluster/install.sh
-	$(BIN)/pytest -m cluster tests/cluster
+	$(BIN)/pytest -n 2 -m cluster tests/cluster
 
 test-faults: $(DEV) ## Kill runs at random moments, fill the disk and damage files
 	$(BIN)/pytest -m faults

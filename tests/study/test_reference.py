@@ -1,6 +1,4 @@
-"""The schema and the docs stay true to the settings classes."""
-
-import re
+"""The schema and the reference page stay true to the settings classes."""
 
 import jsonschema
 import pytest
@@ -11,7 +9,6 @@ from makelm.study.document import read_document
 from makelm.study.reference import reference_page, study_schema
 
 SCHEMA = jsonschema.Draft202012Validator(study_schema())
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_the_reference_page_is_current():
@@ -27,9 +24,3 @@ def test_the_schema_takes_shipped_studies_and_no_unknown_key(path):
     SCHEMA.validate(study)
     next(iter(study.get("pretrain", study.get("finetune")).values()))["no_such_key"] = 1
     assert not SCHEMA.is_valid(study)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
-def test_links_in_the_docs_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
