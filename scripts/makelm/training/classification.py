@@ -40,10 +40,10 @@ class Encoded:
     """A split's examples as token ids, padded only when a batch is drawn."""
 
     def __init__(
-        self, examples: Examples, tokenizer: Any, max_length: int, *, with_types: bool
+        self, examples: Examples, tokenizer: Any, max_length: int, *, with_types: bool, pad_id: int
     ) -> None:
         self.labels = None if examples.labels is None else np.asarray(examples.labels)
-        self._pad_id = tokenizer.pad_token_id
+        self._pad_id = pad_id
         names = ["input_ids", *(["token_type_ids"] if with_types else [])]
         self._rows: dict[str, list[Indices]] = {name: [] for name in names}
         for start in range(0, len(examples), _TOKENIZE_AT_ONCE):

@@ -37,8 +37,9 @@ class TaskData:
             "token_type_ids" in tokenizer.model_input_names
             and getattr(config, "type_vocab_size", 0) > 1
         )
-        if getattr(config, "pad_token_id", None) is None:
+        if getattr(config, "pad_token_id", None) not in range(len(tokenizer)):
             config.pad_token_id = tokenizer.pad_token_id
+        self._pad_id: int = config.pad_token_id
         self.labels: list[str] | None = self._facts["labels"]
         self.output_labels: list[int] | None = (
             list(range(len(self.labels))) if self.labels else None
@@ -48,9 +49,8 @@ class TaskData:
     def encoded(self, split: str) -> Encoded:
         if split not in self._facts["rows"]:
             raise UserError(f"the task has no {split} split. Add its file to the dataset.")
-        return _encode(
-            self._context.paths["task"], split, self._model, self._max_length, self._with_types
-        )
+        task = self._context.paths["task"]
+        return _encode(task, split, self._model, self._max_length, self._with_types, self._pad_id)
 
     def predict(self, engine: Engine, split: str, examples: Indices | None = None) -> list[Any]:
         encoded = self.encoded(split)
@@ -108,5 +108,13 @@ def _tokenizer(model: Path) -> Any:
 
 
 @functools.lru_cache(_CACHED_SPLITS)
-def _encode(task: Path, split: str, model: Path, max_length: int, with_types: bool) -> Encoded:
-    return Encoded(load_examples(task, split), _tokenizer(model), max_length, with_types=with_types)
+def _encode(
+    task: Path, split: str, model: Path, max_length: int, with_types: bool, pad_id: int
+) -> Encoded:
+    return Encoded(
+        load_examples(task, split),
+        _tokenizer(model),
+        max_length,
+        with_types=with_types,
+        pad_id=pad_id,
+    )
