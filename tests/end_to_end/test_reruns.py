@@ -14,13 +14,13 @@ CRASHING_OPTIMIZER = """
 import os, pathlib, torch
 
 class Crashing(torch.optim.SGD):
-    made = 0
-
     def __init__(self, groups, lr):
         super().__init__(groups, lr)
-        Crashing.made += 1
-        if Crashing.made == 2 and pathlib.Path(__file__).with_name("crash").exists():
-            os._exit(9)
+        trials = pathlib.Path(__file__).with_name("crash")
+        if trials.exists():
+            trials.write_text(trials.read_text() + ".")
+            if trials.read_text() == "..":
+                os._exit(9)
 """
 
 
