@@ -164,11 +164,9 @@ def test_few_shot_subsets_are_balanced_nested_and_apart_from_the_holdout():
 
 
 def test_own_files_are_further_tasks_and_can_be_scored_again(tuned, tmp_path):
-    rows = [
-        f"{word} {word} film,{label},{score}"
-        for word, label, score in [("good", "up", 2), ("bad", "down", -1), ("long", "meh", 0.5)]
-    ]
-    (tmp_path / "own.csv").write_text("\n".join(["review,verdict,stars", *rows * 4]))
+    # Two kinds of row: with three, a model this narrow merges two, under plain transformers too.
+    rows = ["good good film,up,2", "bad bad film,down,-1"]
+    (tmp_path / "own.csv").write_text("\n".join(["review,verdict,stars", *rows * 6]))
     files = {"train": "own.csv", "validation": "own.csv", "text_columns": "review"}
     custom = {
         "verdicts": files | {"label_column": "verdict"},
@@ -180,8 +178,8 @@ def test_own_files_are_further_tasks_and_can_be_scored_again(tuned, tmp_path):
         dataset=None,
         tasks=None,
         custom_tasks=custom,
-        steps=200,
-        learning_rate=2e-3,
+        steps=80,
+        learning_rate=1e-2,
         dropout=0,
     )
     project.study["evaluate"] = {
