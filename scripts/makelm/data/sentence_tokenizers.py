@@ -58,7 +58,8 @@ def _for_decoder(folder: Path) -> SentenceTokenizer:
         if first is not None and last is not None and first != last:
             return SentenceTokenizer(files, first, last, " ")
     files.backend.add_special_tokens(list(ADDED_MARKERS.values()))
-    pad, first, last = added = tuple(map(files.backend.token_to_id, ADDED_MARKERS.values()))
+    vocab: dict[str, int] = files.backend.get_vocab()
+    pad, first, last = added = tuple(vocab[marker] for marker in ADDED_MARKERS.values())
     files = replace(
         files, vocab_size=max(files.vocab_size, max(added) + 1), pad_id=pad, bos_id=first,
         eos_id=last, special_ids=files.special_ids | set(added),

@@ -71,7 +71,7 @@ def start_collectives(team: Team, *, gpus: bool) -> None:
     os.environ.update(RANK=str(team.rank), WORLD_SIZE=str(team.size), LOCAL_RANK=str(device_index))
     listener = team.listen() if team.rank == 0 else None
     port = team.gather(listener and listener.getsockname()[1])[0]
-    store = distributed.TCPStore(
+    store = distributed.TCPStore(  # type: ignore[attr-defined]
         team.address, port, team.size, team.rank == 0, _COLLECTIVE_TIMEOUT,
         master_listen_fd=listener.detach() if listener else None,
     )  # fmt: skip

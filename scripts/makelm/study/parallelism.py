@@ -108,10 +108,9 @@ def _model_config(
 ) -> dict[str, Any]:
     source, shape = step.inputs.get("model"), step.settings.get("model")
     if source is None:
-        is_new = isinstance(shape, dict)
-        return (
-            {**shape, **(shape.get("config") or {}), "model_type": shape["type"]} if is_new else {}
-        )
+        if not isinstance(shape, dict):
+            return {}
+        return {**shape, **(shape.get("config") or {}), "model_type": shape["type"]}
     if isinstance(source, Local):
         folder = Path(source.root)
     elif locate and locate(source).exists():

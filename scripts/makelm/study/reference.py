@@ -22,7 +22,8 @@ def study_schema() -> dict[str, Any]:
         section: [family.settings for family in families_of(section).values()]
         for section in SELECTORS
     }
-    roots = [Study, FanOut, *(model for models in entries.values() for model in models)]
+    roots: list[type[BaseModel]] = [Study, FanOut]
+    roots += (model for models in entries.values() for model in models)
     references, schema = models_json_schema([(model, "validation") for model in roots])
     definitions = schema["$defs"]
 

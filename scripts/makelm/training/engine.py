@@ -37,6 +37,7 @@ class Engine:
     """Processes with the same number get the same dropout draws."""
     holds_part = False
     """Whether a process keeps only its own part of a checkpoint."""
+    _trainer: Callable[[Tensors], Tensors]
 
     def __init__(
         self,
@@ -71,7 +72,7 @@ class Engine:
         """Put the model on its device, and make the optimizer."""
         self.objective.to(self.device)
         self._optimizer = make_optimizer(self.objective, training, context.paths.get("optimizer"))
-        self._trainer: Callable[[Tensors], Tensors] = self.objective
+        self._trainer = self.objective
 
     @property
     def is_leader(self) -> bool:

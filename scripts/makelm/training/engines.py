@@ -48,6 +48,5 @@ def _start_group_of_one(*, gpus: bool) -> None:
     """DeepSpeed needs a process group even where it only offloads."""
     os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    distributed.init_process_group(
-        "nccl" if gpus else "gloo", store=distributed.HashStore(), rank=0, world_size=1
-    )
+    store = distributed.HashStore()  # type: ignore[attr-defined]
+    distributed.init_process_group("nccl" if gpus else "gloo", store=store, rank=0, world_size=1)

@@ -34,7 +34,7 @@ def register(commands: Commands) -> None:
         about = (
             "Draw each prompt's encoding from the mix."
             if name == "tk_instruct"
-            else field.description
+            else field.description or ""
         )
         shared = {"default": field.default, "help": f"{about} (default: {field.default})"}
         if field.annotation is bool:

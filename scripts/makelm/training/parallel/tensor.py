@@ -67,7 +67,7 @@ class Cut:
 
 def divide_layers(model: Any, mesh: DeviceMesh) -> dict[nn.Parameter, Cut]:
     """Change the model in place, and return the weights that were cut."""
-    cuts = {}
+    cuts: dict[nn.Parameter, Cut] = {}
     for module in list(model.modules()):
         children = dict(module.named_children())
         for region in _REGIONS[model.config.model_type]:
@@ -81,7 +81,7 @@ def divide_layers(model: Any, mesh: DeviceMesh) -> dict[nn.Parameter, Cut]:
 
 
 def _divide_region(module: nn.Module, region: Region, mesh: DeviceMesh) -> dict[nn.Parameter, Cut]:
-    cuts = {}
+    cuts: dict[nn.Parameter, Cut] = {}
     for name in region.inward:
         inward = _Inward(getattr(module, name), mesh, opens=name == region.inward[0])
         setattr(module, name, inward)

@@ -58,7 +58,7 @@ class Zero(Sharded):
         )
 
     def _config(self, context: StepContext, training: Training) -> dict[str, Any]:
-        config = deepspeed_settings(context.resources) | {
+        config: dict[str, Any] = deepspeed_settings(context.resources) | {
             # Each update says where it ends, and comes with its loss already divided.
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": 1,
