@@ -17,6 +17,7 @@ from makelm.study.leaks import leak_notes
 from makelm.study.runs import Model, Table
 from makelm.study.schema import Distinct
 from makelm.study.settings import InvalidSetting, Keying, OneOrMore
+from makelm.study.size_axis import check_size_axis
 from makelm.study.sources import (
     corpus_input,
     dataset_notes,
@@ -106,6 +107,7 @@ def plan_pretraining(
         require_same(cells, (*shared, "snapshots", *scored_on))
         first = cells[0]
         for cell in cells:
+            check_size_axis(builder, cell)
             _warn_of_long_warmup(builder, cell)
         for starts in by_replicates(_starts(builder, cells)):
             leaks += leak_notes(builder, first, starts, first.settings.corpus)
