@@ -117,3 +117,17 @@ def test_t5_decodes_in_bf16(model_folder):
         with torch.autocast("cpu", torch.bfloat16):
             rounded = T5Decoder(model, batch, 2).step(tokens)
     torch.testing.assert_close(rounded.float(), exact, rtol=0, atol=0.05 * exact.abs().max().item())
+
+
+def test_an_answer_ends_where_the_chat_template_closes_its_turn(model_folder):
+    text_model = load_text_model(Path(model_folder("llama")))
+    tokenizer, turns = (
+        text_model.tokenizer,
+        "{% for m in messages %}{{ m.content }}CLOSE\n{% endfor %}",
+    )
+    tokenizer.add_tokens(["<|im_end|>"], special_tokens=True)
+    tokenizer.chat_template = turns.replace("CLOSE", "<|im_end|>")
+    assert generation.end_ids(text_model) == [END, VOCAB_SIZE]
+    for closing in (".", "{{ raise_exception('a system turn is due') }}"):
+        tokenizer.chat_template = turns.replace("CLOSE", closing)
+        assert generation.end_ids(text_model) == [END]

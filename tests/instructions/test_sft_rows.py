@@ -106,6 +106,13 @@ def test_only_answers_are_scored():
     assert example.tokens.tolist() == [*question, *codec.plain_ids("A2"), END]
 
 
+def test_a_prompt_is_the_same_on_any_day():
+    codec = Codec(tiny_tokenizer(), None)
+    codec.tokenizer.chat_template = "{{ strftime_now('%Y-%m-%d') }}" + CHATML
+    prompt = codec.tokenizer.decode(question_ids(codec, Row("", "A2", messages=TURNS)))
+    assert prompt.startswith("2024-07-26<system>")
+
+
 def test_an_encoder_reads_the_conversation_up_to_its_last_answer():
     codec = Codec(tiny_tokenizer(ends_texts=True), 0)
     example = encode_row(codec, Row("", "A2", messages=TURNS), 99)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
+from makelm.data.instructions.sft_examples import turn_end_ids
 from makelm.errors import UserError
 from makelm.models import gpt
 from makelm.models.folders import HfModel
@@ -60,7 +61,9 @@ def has_own_loop(config: Any) -> bool:
 def end_ids(text_model: TextModel) -> list[int]:
     own = text_model.model.generation_config.eos_token_id
     listed = own if isinstance(own, list) else [] if own is None else [own]
-    return list(dict.fromkeys([text_model.codec.end_id, *listed]))
+    # A base model's end token is often not the one that its chat template teaches it to end on.
+    codec = text_model.codec
+    return list(dict.fromkeys([codec.end_id, *listed, *turn_end_ids(codec)]))
 
 
 def plain_generate(

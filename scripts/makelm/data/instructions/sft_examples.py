@@ -1,6 +1,8 @@
 """A user's rows as token ids, with the loss on the answers only."""
 
-from typing import Any
+from datetime import datetime
+from typing import Any, Self
+from unittest import mock
 
 from jinja2 import TemplateError
 
@@ -21,6 +23,14 @@ PLAIN_CHAT_TEMPLATE = (
 _LONGEST_USUAL = 2048
 
 
+class _FixedClock(datetime):
+    """Some templates write today's date into the prompt. Llama's fall back on this one."""
+
+    @classmethod
+    def now(cls, tz: Any = None) -> Self:
+        return cls(2024, 7, 26, tzinfo=tz)
+
+
 def length_limit(max_length: int | None, positions: int | None, codec: Codec) -> int:
     room = positions - codec.virtual_tokens if positions else _LONGEST_USUAL
     return max_length or min(room, _LONGEST_USUAL)
@@ -33,6 +43,19 @@ def question_ids(codec: Codec, row: Row) -> Ids:
     text = _render(codec, row, len(row.messages) - 1, cue=True)
     # A chat template writes a causal LM's special tokens itself.
     return codec.prompt_ids(text) if codec.has_encoder else codec.plain_ids(text)
+
+
+def turn_end_ids(codec: Codec) -> Ids:
+    """The marker with which a causal LM's chat template closes an answer, if there is one."""
+    if codec.has_encoder or not codec.tokenizer.chat_template:
+        return []
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    try:
+        text = _render(codec, Row("", "b", messages=turns), len(turns), cue=False)
+    except UserError:
+        return []
+    last = codec.plain_ids(text.rstrip())[-1:]
+    return [token for token in last if token in codec.tokenizer.added_tokens_decoder]
 
 
 def encode_row(codec: Codec, row: Row, limit: int) -> Example | None:
@@ -77,6 +100,7 @@ def _conversation(codec: Codec, row: Row, limit: int) -> Example | None:
     return codec.sequence(ids[:limit], scored, is_cut=len(ids) > limit)
 
 
+@mock.patch("transformers.utils.chat_template_utils.datetime", _FixedClock)
 def _render(codec: Codec, row: Row, count: int, *, cue: bool) -> str:
     assert row.messages
     tokenizer: Any = codec.tokenizer
