@@ -89,6 +89,13 @@ def test_perplexity_is_that_of_transformers_own_loss(scored, kind, arm, window, 
     )
 
 
+def test_the_scores_are_those_that_stored_results_have(scored):
+    """If only this fails on purpose, raise the version of the kind `lm`."""
+    rows = scored.rows(entry="lm", arm="usual", **{"model.type": "gpt2"})
+    values = {row["metric"]: float(row["value"]) for row in rows}
+    assert [values["loss"], values["bits_per_byte"]] == pytest.approx([5.5006, 5.1179], abs=1e-3)
+
+
 @pytest.mark.parametrize("repeat_first", [False, True])
 @pytest.mark.parametrize(("window", "stride"), [(2, 1), (4, 4), (5, 3), (20, 7), (50, 50)])
 def test_windows_predict_each_token_once_from_what_precedes_it(

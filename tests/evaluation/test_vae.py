@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from support.studies import tiny_bert
-from support.vaes import HELD_OUT, KNOWN, tiny_scoring, trained_vaes, vae_project
+from support.vaes import HELD_OUT, KNOWN, tiny_scoring, tiny_vae, trained_vaes, vae_project
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from makelm.errors import UserError
@@ -40,6 +40,19 @@ def test_a_high_beta_empties_the_latent_and_the_collapse_is_flagged(trained):
     assert (tight["active_units"], tight["collapsed"]) == (0, 1)
     warnings = [m["result"]["warnings"] for m in trained.manifests("evaluate").values()]
     assert sorted("has collapsed" in "".join(texts) for texts in warnings) == [False, True]
+
+
+def test_the_scores_are_those_that_stored_results_have(tmp_path):
+    """If only this fails on purpose, raise the version of the kind `vae_score`."""
+    project = vae_project(
+        tmp_path, pretrain={"vae": tiny_vae()}, evaluate={"latent": tiny_scoring()}
+    )
+    project.run()
+    values = scores(project)
+    names = ("perplexity", "reconstruction", "kl")
+    assert [values[name] for name in names] == pytest.approx(
+        [199.685, 47.2276, 0.03807], rel=2e-4, abs=1e-4
+    )
 
 
 def test_a_vae_that_ignores_its_latent_has_its_decoders_perplexity(tmp_path, trained):

@@ -71,6 +71,12 @@ def test_a_grid_selects_by_the_loss_on_tasks_set_aside(study):
     assert len(read_jsonl(study.workdir / "results/predictions/tk.predictions.jsonl")) == 6
 
 
+def test_tuning_gives_the_loss_that_stored_results_have(study):
+    """If this fails on purpose, raise the version of the kind `ni_trial`."""
+    (row,) = study.rows(entry="tk", split="validation", metric="loss", selected=True)
+    assert float(row["value"]) == pytest.approx(6.4619, abs=1e-3)
+
+
 def test_every_model_is_scored_on_the_same_instances(study):
     totals = [
         score["fingerprint"]
