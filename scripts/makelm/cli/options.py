@@ -17,13 +17,21 @@ def add_workdir(parser: argparse.ArgumentParser) -> None:
 
 
 def add_study(parser: argparse.ArgumentParser) -> None:
+    _add_config(parser, "config.yaml", "config.yaml")
+
+
+def add_last_study(parser: argparse.ArgumentParser) -> None:
+    _add_config(parser, None, "the one last run in the workdir")
+
+
+def _add_config(parser: argparse.ArgumentParser, default: str | None, described: str) -> None:
     parser.add_argument(
         "config",
         nargs="?",
         type=lambda text: Path(text).expanduser().absolute(),
-        default="config.yaml",
+        default=default,
         metavar="CONFIG",
-        help="the study file (default: config.yaml)",
+        help=f"the study file (default: {described})",
     )
     add_workdir(parser)
 

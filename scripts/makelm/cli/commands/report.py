@@ -17,14 +17,7 @@ def register(commands: "Commands") -> None:
     parser = commands.add_parser(
         "report", help="write the tables and the report from what is stored, also during a run"
     )
-    parser.add_argument(
-        "config",
-        nargs="?",
-        type=lambda text: Path(text).expanduser().absolute(),
-        metavar="CONFIG",
-        help="the study file (default: the one last run in the workdir)",
-    )
-    options.add_workdir(parser)
+    options.add_last_study(parser)
     parser.set_defaults(handle=report)
 
 

@@ -4,7 +4,6 @@ import argparse
 import json
 from collections import Counter
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from makelm.cli import options
@@ -20,14 +19,7 @@ _MAX_LISTED = 20
 
 def register(commands: "Commands") -> None:
     parser = commands.add_parser("status", help="say what is done, running, queued and failed")
-    parser.add_argument(
-        "config",
-        nargs="?",
-        type=lambda text: Path(text).expanduser().absolute(),
-        metavar="CONFIG",
-        help="the study file (default: the one last run in the workdir)",
-    )
-    options.add_workdir(parser)
+    options.add_last_study(parser)
     parser.add_argument("--json", action="store_true", help="list every step, as JSON")
     parser.set_defaults(handle=status)
 
