@@ -77,7 +77,7 @@ def test_the_vocabulary_size_is_a_ceiling(tmp_path):
     texts = [*sample_texts(50), "".join(map(chr, range(0x4E00, 0x5000)))]
     folder = trained_tokenizer(tmp_path, "wordpiece", texts, vocab_size=64)
     assert load_tokenizer(folder).vocab_size == 64
-    with pytest.raises(UserError, match="Raise vocab_size to 260"):
+    with pytest.raises(ValueError, match="Use 260 or more"):
         trained_tokenizer(tmp_path, "bpe", vocab_size=259)
 
 

@@ -25,8 +25,8 @@ def test_redo_runs_a_stage_and_its_dependants_and_keeps_the_old_output(project):
     before = project.manifests()
     assert kinds(project.run(redo=["pretrain"])) == ["mlm", "glue_trial", "report"]
     assert len(list(project.workdir.glob("retired/*/model/model.safetensors"))) == 2
-    digests = [
-        {key: step["digest"] for key, step in steps.items()}
+    digests = [  # The report shows how long each step took.
+        {key: step["digest"] for key, step in steps.items() if step["stage"] != "report"}
         for steps in (before, project.manifests())
     ]
     assert digests[0] == digests[1]

@@ -23,17 +23,20 @@ _SMALL = {"layers": 1, "hidden_size": 8, "heads": 2, "max_positions": 32}
 def write_workdir(folder):
     shutil.copytree(SAMPLES / "SST-2", folder / "glue" / "SST-2")
     gpt = {"objective": "clm", "tokenizer": {"train": "bpe", "vocab_size": 280}, "model": _SMALL}
+    lm = {"benchmark": "lm", "dataset": "text", "models": "gpt", "holdout_fraction": 0.1}
     project = Project(
         folder,
         datasets={"glue": {"path": "glue"}},
         pretrain={"bert": tiny_bert(model=_SMALL), "gpt": tiny_bert(**gpt)},
         finetune={"glue": tiny_glue(grid={"learning_rate": [1e-3, 2e-3]})},
-        evaluate={"lm": {"benchmark": "lm", "dataset": "text", "models": "gpt", "max_examples": 4}},
+        evaluate={"lm": lm},
     )
     project.run()
     shutil.copy(project.config, folder / "finished.yaml")
     project.study["pretrain"]["cut"] = tiny_bert(model=_SMALL, steps=8, checkpoint_interval=4)
     fail_after(project, 5)
+    (traceback,) = project.workdir.glob("store/pretrain/*/failure.txt")
+    traceback.unlink()  # It names the folders of whoever runs this.
     revisions = {"model:google-bert/bert-base-uncased@main": "0123456789" * 4}
     (project.workdir / "makelm.lock").write_text(json.dumps({"format": 1, "revisions": revisions}))
 

@@ -130,8 +130,6 @@ def _choose_alphabet(
 def _train_bpe(sample: Iterable[str], settings: TrainedTokenizer) -> Tokenizer:
     specials = list(dict.fromkeys(_BPE_TOKENS.values()))
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    if settings.vocab_size < (least := len(specials) + len(alphabet)):
-        raise UserError(f"Byte-level BPE has a token for each byte. Raise vocab_size to {least}.")
     tokenizer = byte_level_pipeline(models.BPE())
     if settings.lowercase:
         tokenizer.normalizer = normalizers.Lowercase()
