@@ -28,4 +28,6 @@ def keep_freed_memory() -> None:
     """Stop glibc from returning each large tensor to the kernel, only to fault it in again."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_TRIM_THRESHOLD, 1024**3)
-        mallopt(_M_MMAP_THRESHOLD, 32 * 1024**2)
+        # Older versions refuse more than 32 MB, and keep the value before.
+        for megabytes in (32, 128):
+            mallopt(_M_MMAP_THRESHOLD, megabytes * 1024**2)
