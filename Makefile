@@ -51,7 +51,7 @@ test-cluster: $(DEV) ## Run studies on a real Slurm, podman and Apptainer (root,
 	$(BIN)/pytest -n 2 -m cluster tests/cluster
 
 test-faults: $(DEV) ## Kill runs at random moments, fill the disk and damage files
-	$(BIN)/pytest -m faults
+	$(BIN)/pytest -n 2 -m faults
 
 test-install: $(DEV) ## Install from a wheel and from git, and run a study far from here
 	$(BIN)/pytest -m install
