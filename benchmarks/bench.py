@@ -60,8 +60,14 @@ class Bench:
 
 def python(*arguments: object, env: dict[str, str] | None = None) -> str:
     """Run this interpreter, and return what it printed."""
-    command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=env)
+    return run_command([sys.executable, *map(str, arguments)], env=env).stdout
+
+
+def run_command(
+    command: list[str], folder: Path | None = None, env: dict[str, str] | None = None
+) -> subprocess.CompletedProcess[str]:
+    """A command that fails ends the benchmarks, with the end of its messages."""
+    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
-    return done.stdout
+    return done

@@ -2,13 +2,12 @@
 
 import os
 import re
-import subprocess
 import sys
 import time
 from functools import partial
 from pathlib import Path
 
-from benchmarks.bench import Bench
+from benchmarks.bench import Bench, run_command
 from benchmarks.compare import Outcome, compare, note
 from makelm.assets import assets_folder
 
@@ -29,10 +28,10 @@ def run(bench: Bench) -> None:
     (bench.folder / "Snakefile").write_text(_SNAKEFILE)
     snakemake = [sys.executable, "-m", "snakemake", "--cores", "2"]
     for command in (make, snakemake):
-        _run(command, bench.folder)
+        run_command(command, bench.folder)
     ours, peer = (partial(_time, command, bench.folder) for command in (make, snakemake))
     compare("nothing to do, 1,000 trials", "runs/min", ours, {"Snakemake": peer}, bench.rounds)
-    imported = _run(make, bench.folder, PYTHONPROFILEIMPORTTIME="1")
+    imported = run_command(make, bench.folder, os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     if "makelm.store.plan" not in imported or re.search(r"\| +torch$", imported, re.MULTILINE):
         raise SystemExit("Planning imported torch, or its imports were not listed.")
     note("no torch import")
@@ -72,12 +71,5 @@ def _study(bench: Bench, trials: int) -> Path:
 
 def _time(command: list[str], folder: Path) -> Outcome:
     started = time.monotonic()
-    _run(command, folder)
+    run_command(command, folder)
     return Outcome(60 / (time.monotonic() - started))
-
-
-def _run(command: list[str], folder: Path, **env: str) -> str:
-    done = subprocess.run(command, cwd=folder, env=os.environ | env, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
-    return done.stderr
