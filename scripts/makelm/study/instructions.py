@@ -5,17 +5,18 @@ nor another metric repeat the tuning. A run is the last of the three.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from makelm.errors import UserError
 from makelm.study.builder import Builder
 from makelm.study.fan_out import Cell, Entry
 from makelm.study.instruction_settings import TEXT_METRICS, Scored
-from makelm.study.runs import Model, file_name
-from makelm.study.sources import download_kind, hub_input, local_input
+from makelm.study.runs import Model, Table, file_name
+from makelm.study.sources import dataset_notes, download_kind, hub_input, local_input
 from makelm.study.steps import Input, Kind, Requirement, Step, Stored
-from makelm.study.sweep import Criterion, Trial, by_replicates, joined_arm, sweep
+from makelm.study.sweep import Criterion, Trial, add_score, by_replicates, joined_arm, sweep
 from makelm.study.text_models import FP16_WARNING, check_room
 from makelm.study.vae_models import is_vae
 
@@ -26,6 +27,20 @@ ANSWERS_FILE = "answers.json"
 Columns = list[tuple[str, str]]
 AddTrial = Callable[[Trial], tuple[Step, Step]]
 """Gives the step that tunes, and the one that scores what it made."""
+AddScores = Callable[[Builder, Cell[Any], Model, str], Step]
+"""Gives the step that scores a model as it is. The text is the run's name."""
+ScoredModels = list[tuple[Model, Stored]]
+"""Each model with the folder of its scores."""
+
+
+@dataclass(frozen=True)
+class TableForm:
+    note: str
+    """How the scores are made."""
+    caveat: Callable[[Builder, Cell[Any]], str | None]
+    """A further note, if an arm needs one."""
+    files: tuple[str, ...]
+    """Those of a scoring step that go to `results/predictions`."""
 
 
 def answers_kind(family: str) -> Kind:
@@ -96,8 +111,8 @@ def tune_arm(
     models: Sequence[Model],
     add_trial: AddTrial,
     columns: Columns,
-) -> list[tuple[Model, Stored]]:
-    """One arm's selected models, each with the folder of its scores."""
+) -> ScoredModels:
+    """Add the runs of one arm, and return its selected models."""
     tunings: dict[str, Step] = {}
 
     def add_run(trial: Trial) -> Step:
@@ -131,14 +146,37 @@ def evaluated_cells(entry: Entry, settings: Any) -> list[Cell[Any]]:
     return [cell for (cell,) in entry.arms(settings)]
 
 
-def as_evaluated(builder: Builder, cell: Cell[Any], model: Model) -> tuple[Model, Stored]:
-    """The run that was added last, in the form that `prediction_files` takes."""
-    arm = {"start_model": model.name, **joined_arm(model, cell)}
-    return replace(model, arm=arm), builder.runs[-1].step
+def score_arm(
+    builder: Builder,
+    cell: Cell[Any],
+    models: Sequence[Model],
+    add_scores: AddScores,
+    columns: Columns,
+) -> ScoredModels:
+    """Add the runs of one arm that scores `models` as they are."""
+    scored = []
+    for model in models:
+        add_step = partial(add_scores, builder, cell, model)
+        add_score(builder, cell, model, add_step, task="all", columns=columns)
+        arm = {"start_model": model.name, **joined_arm(model, cell)}
+        scored.append((replace(model, arm=arm), builder.runs[-1].step))
+    return scored
 
 
-def prediction_files(
-    entry: Entry, scored: Sequence[tuple[Model, Stored]], names: Sequence[str]
+def add_table(
+    builder: Builder, cells: Sequence[Cell[Any]], scored: ScoredModels, form: TableForm
+) -> None:
+    """`cells` has one cell of each of the entry's arms."""
+    entry = cells[0].entry
+    datasets = [cell.settings.dataset for cell in cells if cell.settings.dataset]
+    notes = [form.note, *dataset_notes(builder, datasets)]
+    notes += dict.fromkeys(filter(None, (form.caveat(builder, cell) for cell in cells)))
+    family, files = cells[0].settings.benchmark, _prediction_files(entry, scored, form.files)
+    builder.tables.append(Table(entry.name, entry.section, family, tuple(notes), files))
+
+
+def _prediction_files(
+    entry: Entry, scored: ScoredModels, names: Sequence[str]
 ) -> dict[str, Stored]:
     """Each run's files `names`, under `results/predictions` and whatever tells the runs apart."""
     labels = [{**model.arm, **model.seeds} for model, _ in scored]

@@ -74,7 +74,7 @@ def sweep(
         for seed in entry.fan_out.seeds
     ]
     title = entry.name if first.name == entry.name else f"{entry.name}: {first.name}"
-    title += "" if pretraining else f" on {task}"
+    title += "" if pretraining else _on(task)
     trials = [
         [
             builder.name_model(
@@ -128,7 +128,7 @@ def add_score(
     """Add the run that scores `model` as it is. `add_step` takes the step's name."""
     entry, arm = cell.entry, joined_arm(model, cell)
     labels = arm | model.seeds
-    name = f"{entry.name}: {model.name} on {task}" + (f" ({describe(labels)})" if labels else "")
+    name = f"{entry.name}: {model.name}{_on(task)}" + (f" ({describe(labels)})" if labels else "")
     step = builder.name_model(add_step(name), model).output()
     builder.runs.append(
         Run(step, entry.name, model.name, task, tuple(columns), arm, {}, model.seeds)
@@ -148,6 +148,11 @@ def told_apart(start: Model, taken: Collection[str]) -> Model:
         for name, value in start.arm.items()
     }
     return replace(start, arm=arm)
+
+
+def _on(task: str) -> str:
+    """For a step's name. A run that covers a whole benchmark has no task to tell it by."""
+    return "" if task == "all" else f" on {task}"
 
 
 def _as_start(arm: Labels, start: Model) -> Labels:

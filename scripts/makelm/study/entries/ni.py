@@ -8,13 +8,15 @@ from makelm.study.families import Family
 from makelm.study.fan_out import Cell, Entry
 from makelm.study.instructions import (
     ANSWERS_FILE,
+    ScoredModels,
+    TableForm,
+    add_table,
     answers_kind,
-    as_evaluated,
     evaluated_cells,
     metric_columns,
     metric_inputs,
     model_inputs,
-    prediction_files,
+    score_arm,
     text_requirement,
     tune_arm,
     tuned_model,
@@ -28,10 +30,10 @@ from makelm.study.ni_settings import (
     NiFinetune,
     NiTuning,
 )
-from makelm.study.runs import Model, Table
-from makelm.study.sources import dataset_notes, find_models, plugin_inputs, tokenizer_input
+from makelm.study.runs import Model
+from makelm.study.sources import find_models, plugin_inputs, tokenizer_input
 from makelm.study.steps import Kind, Step, Stored
-from makelm.study.sweep import Trial, add_score, require_same
+from makelm.study.sweep import Trial, require_same
 
 TUNE = Kind(
     "ni_trial", "finetune", 1, "makelm.training.instructions.ni:tune", "finetune_ni",
@@ -42,16 +44,14 @@ SCORE = Kind(
     "ni_score", "evaluate", 1, "makelm.evaluation.instructions.ni_scores:score", "evaluate_ni",
     batched=True,
 )  # fmt: skip
-_FILES = ("predictions.jsonl", "predicted_examples.jsonl", "metrics.json")
 _SAME_IN_A_GRID = (
     "dataset", "models", "track", "splits", "tasks", "validation_tasks", "metrics", "subset_seed",
     "max_eval_instances_per_task", "max_target_length", "max_new_tokens", "stop",
 )  # fmt: skip
-_NOTE = "Each metric takes an instance's best reference, and is the mean over instances."
 
 
 def _plan_tuning(builder: Builder, entry: Entry) -> list[Model]:
-    made: list[tuple[Model, Stored]] = []
+    made: ScoredModels = []
     arms = entry.arms(NiFinetune)
     for cells in arms:
         require_same(cells, _SAME_IN_A_GRID)
@@ -68,7 +68,7 @@ def _plan_tuning(builder: Builder, entry: Entry) -> list[Model]:
             raise first.error("models", message)
         columns = metric_columns(first.settings, "test")
         made += tune_arm(builder, cells, models, partial(_add_trial, builder), columns)
-    _add_table(builder, entry, [cells[0] for cells in arms], made)
+    add_table(builder, [cells[0] for cells in arms], made, _TABLE)
     return [model for model, _ in made]
 
 
@@ -77,11 +77,8 @@ def _plan_scores(builder: Builder, entry: Entry) -> list[Model]:
     cells = evaluated_cells(entry, NiEvaluate)
     for cell in cells:
         columns = metric_columns(cell.settings, "test")
-        for model in _models(builder, cell):
-            add_step = partial(_add_scores, builder, cell, model)
-            add_score(builder, cell, model, add_step, task="all", columns=columns)
-            scored.append(as_evaluated(builder, cell, model))
-    _add_table(builder, entry, cells, scored)
+        scored += score_arm(builder, cell, _models(builder, cell), _add_scores, columns)
+    add_table(builder, cells, scored, _TABLE)
     return []
 
 
@@ -112,18 +109,18 @@ def _add_trial(builder: Builder, trial: Trial) -> tuple[Step, Step]:
         **plugin_inputs(builder, cell),
     }
     lengths = {"virtual_tokens": settings.virtual_tokens, **_lengths(settings, tuning=True)}
-    name = trial.name.replace(" on all (", " (")
     tuning = builder.add(
-        TUNE, name, NiTuning.pick(settings), inputs, extra={"seed": trial.seed},
+        TUNE, trial.name, NiTuning.pick(settings), inputs, extra={"seed": trial.seed},
         requirements=(text_requirement(builder, cell, trial.start, lengths, to_tune=True),),
     )  # fmt: skip
-    return tuning, _add_scores(builder, cell, tuned_model(builder, trial, tuning), name, tuning)
+    model = tuned_model(builder, trial, tuning)
+    return tuning, _add_scores(builder, cell, model, trial.name, tuning)
 
 
 def _add_scores(
     builder: Builder, cell: Cell[Any], model: Model, name: str, tuning: Step | None = None
 ) -> Step:
-    name, settings = name.replace(" on all", ""), cell.settings
+    settings = cell.settings
     metrics, inputs = metric_inputs(builder, cell)
     inputs["test"] = test = instances_input(builder, cell, "test")
     if settings.track == "xlingual":
@@ -154,17 +151,17 @@ def _add_answers(builder: Builder, cell: Cell[Any], model: Model, name: str, tes
     return builder.name_model(step, model)
 
 
-def _add_table(
-    builder: Builder, entry: Entry, cells: list[Cell[Any]], scored: list[tuple[Model, Stored]]
-) -> None:
-    datasets = [cell.settings.dataset for cell in cells if cell.settings.dataset]
-    notes = [_NOTE, *dataset_notes(builder, datasets)]
-    if any(cell.settings.track == "xlingual" for cell in cells):
-        notes.append("On the cross-lingual track ROUGE counts GPT-2's tokens, unstemmed.")
-    files = prediction_files(entry, scored, _FILES)
-    builder.tables.append(Table(entry.name, entry.section, "ni", tuple(notes), files))
+def _caveat(_: Builder, cell: Cell[Any]) -> str | None:
+    if cell.settings.track == "xlingual":
+        return "On the cross-lingual track ROUGE counts GPT-2's tokens, unstemmed."
+    return None
 
 
+_TABLE = TableForm(
+    "Each metric takes an instance's best reference, and is the mean over instances.",
+    _caveat,
+    ("predictions.jsonl", "predicted_examples.jsonl", "metrics.json"),
+)
 FAMILIES = [
     Family("finetune", NiFinetune, _plan_tuning),
     Family("evaluate", NiEvaluate, _plan_scores),

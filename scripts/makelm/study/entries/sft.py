@@ -10,23 +10,25 @@ from makelm.study.instructions import (
     ANSWERS_FILE,
     DEFAULT_NEW_TOKENS,
     Columns,
+    ScoredModels,
+    TableForm,
+    add_table,
     answers_kind,
-    as_evaluated,
     evaluated_cells,
     metric_columns,
     metric_inputs,
     model_inputs,
-    prediction_files,
+    score_arm,
     text_requirement,
     tune_arm,
     tuned_model,
 )
-from makelm.study.runs import Model, Table
+from makelm.study.runs import Model
 from makelm.study.sft_inputs import find_source, rows_input
 from makelm.study.sft_settings import SftAnswering, SftEvaluate, SftFinetune, SftLoss, SftTuning
-from makelm.study.sources import dataset_notes, listed_models, plugin_inputs
-from makelm.study.steps import Kind, Requirement, Step, Stored
-from makelm.study.sweep import Trial, add_score, require_same
+from makelm.study.sources import listed_models, plugin_inputs
+from makelm.study.steps import Kind, Requirement, Step
+from makelm.study.sweep import Trial, require_same
 
 _TRAINING = "makelm.training.instructions.sft"
 TUNE = Kind(
@@ -49,7 +51,7 @@ _SHORTEST_PROMPT = 8
 
 
 def _plan_tuning(builder: Builder, entry: Entry) -> list[Model]:
-    made: list[tuple[Model, Stored]] = []
+    made: ScoredModels = []
     arms = entry.arms(SftFinetune)
     for cells in arms:
         first = cells[0]
@@ -57,7 +59,7 @@ def _plan_tuning(builder: Builder, entry: Entry) -> list[Model]:
         require_same(cells, _SAME_IN_A_GRID + (() if has_own_validation else ("train",)))
         models, columns = listed_models(builder, first), _columns(builder, first)
         made += tune_arm(builder, cells, models, partial(_add_trial, builder), columns)
-    _add_table(builder, entry, [cells[0] for cells in arms], made)
+    add_table(builder, [cells[0] for cells in arms], made, _TABLE)
     return [model for model, _ in made]
 
 
@@ -65,11 +67,9 @@ def _plan_scores(builder: Builder, entry: Entry) -> list[Model]:
     scored = []
     cells = evaluated_cells(entry, SftEvaluate)
     for cell in cells:
-        for model in listed_models(builder, cell):
-            add_step = partial(_add_evaluation, builder, cell, model)
-            add_score(builder, cell, model, add_step, task="all", columns=_columns(builder, cell))
-            scored.append(as_evaluated(builder, cell, model))
-    _add_table(builder, entry, cells, scored)
+        models, columns = listed_models(builder, cell), _columns(builder, cell)
+        scored += score_arm(builder, cell, models, _add_evaluation, columns)
+    add_table(builder, cells, scored, _TABLE)
     return []
 
 
@@ -104,7 +104,7 @@ def _fits(
 
 
 def _add_trial(builder: Builder, trial: Trial) -> tuple[Step, Step]:
-    cell, name = trial.cell, trial.name.replace(" on all (", " (")
+    cell, name = trial.cell, trial.name
     inputs = {
         **model_inputs(builder, trial.start),
         **{split: rows_input(builder, cell, split) for split in ("train", "validation")},
@@ -118,7 +118,7 @@ def _add_trial(builder: Builder, trial: Trial) -> tuple[Step, Step]:
 
 
 def _add_evaluation(builder: Builder, cell: Cell[Any], model: Model, name: str) -> Step:
-    name, split = name.replace(" on all", ""), _loss_split(builder, cell)
+    split = _loss_split(builder, cell)
     loss = builder.add(
         LOSS, f"loss of {name}", SftLoss.pick(cell.settings),
         {"rows": rows_input(builder, cell, split), **model_inputs(builder, model)},
@@ -146,23 +146,17 @@ def _add_scores(builder: Builder, cell: Cell[Any], model: Model, name: str, loss
     return builder.add(SCORE, f"scores of {name}", {"split": split, "metrics": metrics}, inputs)
 
 
-def _add_table(
-    builder: Builder, entry: Entry, cells: list[Cell[Any]], scored: list[tuple[Model, Stored]]
-) -> None:
-    datasets = [cell.settings.dataset for cell in cells if cell.settings.dataset]
-    notes = [
-        "Loss: mean cross-entropy of the answers' tokens, in nats. Answers are decoded greedily.",
-        *dataset_notes(builder, datasets),
-    ]
-    if any(
-        getattr(cell.settings, "early_stopping", None) and not find_source(builder, cell, "test")
-        for cell in cells
-    ):
-        notes.append("The kept weights were chosen on these rows. For a fair score, add 'test'.")
-    files = prediction_files(entry, scored, ["predictions.jsonl"])
-    builder.tables.append(Table(entry.name, entry.section, "sft", tuple(notes), files))
+def _caveat(builder: Builder, cell: Cell[Any]) -> str | None:
+    if getattr(cell.settings, "early_stopping", None) and not find_source(builder, cell, "test"):
+        return "The kept weights were chosen on these rows. For a fair score, add 'test'."
+    return None
 
 
+_TABLE = TableForm(
+    "Loss: mean cross-entropy of the answers' tokens, in nats. Answers are decoded greedily.",
+    _caveat,
+    ("predictions.jsonl",),
+)
 FAMILIES = [
     Family("finetune", SftFinetune, _plan_tuning),
     Family("evaluate", SftEvaluate, _plan_scores),
