@@ -8,6 +8,7 @@ from makelm.store.manifest import Manifest
 from makelm.store.store import Store
 from makelm.study.builder import Graph
 from makelm.study.steps import Stored
+from makelm.study.sweep import SELECT
 
 DAMAGED = "damaged.txt"
 
@@ -15,7 +16,7 @@ DAMAGED = "damaged.txt"
 def find_damage(store: Store, step: Stored, manifest: Manifest, *, thorough: bool) -> str | None:
     """By size, or with `thorough` by checksum. A selection's links count too."""
     try:
-        if manifest.kind == "select":
+        if manifest.kind == SELECT.name:
             for name, key in manifest.result.get("chosen", {}).items():
                 link = store.folder(step) / name
                 if not link.is_symlink() or link.readlink().name != key:

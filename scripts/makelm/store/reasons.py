@@ -11,6 +11,7 @@ from makelm.store.manifest import Manifest
 from makelm.store.store import Store
 from makelm.study.builder import Graph
 from makelm.study.steps import Local, Step
+from makelm.study.sweep import SELECT
 
 # Bounds the comparisons for each step, so that explaining a large study stays linear.
 _MAX_CANDIDATES = 64
@@ -36,7 +37,7 @@ class Explainer:
         manifest, old = min(candidates, key=lambda pair: len(_differing(pair[1], facts)))
         if manifest.kind_version != step.kind.version:
             return f"this makelm computes it differently (version {step.kind.version})"
-        if step.kind.name == "select":
+        if step.kind == SELECT:
             return "its candidates changed, so what starts from the selected model runs again"
         changes = [self._describe(step, n, old, facts) for n in sorted(_differing(old, facts))]
         is_successor = manifest.name == step.name and manifest.key not in self._current
@@ -53,7 +54,7 @@ class Explainer:
         if isinstance(source, Local):
             return f"the content of {source.root}"
         parent = self._graph.steps[source.key]
-        what = "selection" if parent.kind.name == "select" else parent.kind.stage
+        what = "selection" if parent.kind == SELECT else parent.kind.stage
         return f"its input from {what} '{parent.name}'"
 
     def _candidates(self, step: Step) -> list[tuple[Manifest, Facts]]:
