@@ -43,15 +43,14 @@ def families_of(section: str) -> dict[str, Family]:
 
 def find_family(entry: Entry) -> Family:
     selector = SELECTORS[entry.section]
-    raw = entry.document.data[entry.section][entry.name]
-    name = raw.get(selector)
+    name = entry.raw.get(selector)
     if name in _module_names() and (family := _load(name, entry.section)):
         return family
     known = families_of(entry.section)
     if name is not None:
         message = f"'{name}' is no {selector} of this section. {suggest(name, known)}"
         raise entry.document.error((*entry.address, selector), message)
-    for key in [key for key in raw if key != selector]:
+    for key in [key for key in entry.raw if key != selector]:
         if (cure := suggest(key, [selector])).startswith("Did you mean"):
             raise entry.document.error((*entry.address, key), f"unknown key '{key}'. {cure}")
     raise entry.document.error(entry.address, f"add '{selector}', one of: {', '.join(known)}.")

@@ -102,6 +102,12 @@ class Entry:
     def address(self) -> Address:
         return (self.section, self.name)
 
+    @property
+    def raw(self) -> dict[str, Any]:
+        """Its settings as the file has them, unchecked and without any axis applied."""
+        raw: dict[str, Any] = self.document.data[self.section][self.name]
+        return raw
+
     def specialised(self, raw: dict[str, Any], address: Address) -> "Entry":
         """This entry with other settings or grid axes for one case, such as one task."""
         raw = dict(raw)
@@ -123,6 +129,13 @@ class Entry:
         arms = [self._cells(model, arm, overrides) for arm, overrides in _product(self.matrix)]
         self._check_distinct([cells[0] for cells in arms], "matrix")
         return arms
+
+    def scored_cells(self, model: type[S]) -> list[Cell[S]]:
+        """Each arm's one cell, for an entry that scores models as they are."""
+        if self.grid:
+            message = "nothing is trained here, so nothing is selected. Use 'matrix'."
+            raise self.document.error((*self.address, "grid"), message)
+        return [cell for (cell,) in self.arms(model)]
 
     def cells(self, model: type[S], arm: Labels) -> list[Cell[S]]:
         """The cells of one arm."""

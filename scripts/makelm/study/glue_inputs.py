@@ -13,6 +13,7 @@ from makelm.study.glue_settings import CustomTask, Subjects
 from makelm.study.glue_tasks import ALL_TASKS, TASKS, find_task_files, require_task_files, task_name
 from makelm.study.label_names import match_labels
 from makelm.study.sources import (
+    by_suffix,
     dataset_place,
     download_kind,
     existing_path,
@@ -92,7 +93,7 @@ def task_input(builder: Builder, cell: Cell[Any], task: TaskChoice, *, train: bo
         raise cell.error(("custom_tasks", task.name), "add 'train', the file to tune on.")
     inputs = {
         split: local_input(
-            builder, written, cell.place("custom_tasks", task.name, split), tag=_format
+            builder, written, cell.place("custom_tasks", task.name, split), tag=by_suffix
         )
         for split in ("train", "validation")
         if (written := getattr(task.custom, split))
@@ -112,7 +113,7 @@ def glue_input(builder: Builder, cell: Cell[Any], task: str, splits: tuple[str, 
     if dataset.path:
         place = dataset_place(builder, name)
         for split, path in _local_files(builder, dataset.path, place, task, splits).items():
-            inputs[split] = local_input(builder, str(path), place, tag=_format)
+            inputs[split] = local_input(builder, str(path), place, tag=by_suffix)
     elif dataset.hf:
         if dataset.subset and task_name(dataset.subset) != task:
             place = dataset_place(builder, name, "subset")
@@ -199,7 +200,3 @@ def _local_files(
                 raise UserError(f"{place}: {path} would serve both {other} and {task}. {cure}")
         builder.memo[request] = {split: found[split] for split in splits}
     return dict(builder.memo[request])
-
-
-def _format(path: Path) -> str:
-    return path.suffix.lower()

@@ -7,9 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from makelm.study.methods import LoraMethod
 from makelm.study.schema import Distinct, Name, Seed
 from makelm.study.settings import InvalidSetting, OneOrMore, Settings
-from makelm.study.training import Fraction, Precision, Training
-
-Share = Annotated[float, Field(gt=0, lt=1)]
+from makelm.study.training import Fraction, Precision, Share, Training
 
 
 class CustomTask(Settings):

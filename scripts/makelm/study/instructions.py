@@ -16,12 +16,11 @@ from makelm.study.instruction_settings import TEXT_METRICS, Scored
 from makelm.study.runs import Model, Table, file_name
 from makelm.study.sources import dataset_notes, download_kind, hub_input, local_input
 from makelm.study.steps import Input, Kind, Requirement, Step, Stored
-from makelm.study.sweep import Criterion, Trial, add_score, by_replicates, joined_arm, sweep
+from makelm.study.sweep import VALIDATION_LOSS, Trial, add_score, by_replicates, joined_arm, sweep
 from makelm.study.text_models import FP16_WARNING, check_room
 from makelm.study.vae_models import is_vae
 
 HUB_METRIC = download_kind("hub_metric", "download.metric:download_metric", "download_metric")
-VALIDATION_LOSS = Criterion("validation", "loss", maximize=False)
 DEFAULT_NEW_TOKENS = 128
 ANSWERS_FILE = "answers.json"
 Columns = list[tuple[str, str]]
@@ -83,7 +82,7 @@ def text_requirement(
     """That `model` writes text and has room for `lengths`. Refuses now what is known already."""
     place = f"{cell.place('models')}: {model.name}"
     entry = builder.entries.get(model.name.partition("/")[0])
-    made_by = entry.document.data[entry.section][entry.name] if entry else {}
+    made_by = entry.raw if entry else {}
     is_encoder = made_by.get("objective") == "mlm" or made_by.get("benchmark") == "glue"
     if is_encoder or is_vae(builder, model):
         raise UserError(f"{place} answers no prompts. Use a causal LM or an encoder-decoder.")
@@ -137,13 +136,6 @@ def tune_arm(
             _inherit(builder, final, start, cells)
             made.append((final, scores))
     return made
-
-
-def evaluated_cells(entry: Entry, settings: Any) -> list[Cell[Any]]:
-    if entry.grid:
-        message = "nothing is trained here, so nothing is selected. Use 'matrix'."
-        raise entry.document.error((*entry.address, "grid"), message)
-    return [cell for (cell,) in entry.arms(settings)]
 
 
 def score_arm(

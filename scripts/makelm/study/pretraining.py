@@ -28,9 +28,9 @@ from makelm.study.sources import (
     tokenizer_input,
 )
 from makelm.study.steps import Input, Kind, Requirement, Step, Stored
-from makelm.study.sweep import Criterion, Trial, by_replicates, require_same, sweep
+from makelm.study.sweep import VALIDATION_LOSS, Trial, by_replicates, require_same, sweep
 from makelm.study.tokenizers import TrainedTokenizer
-from makelm.study.training import Training
+from makelm.study.training import Share, Training
 
 TRAIN_TOKENIZER = Kind(
     "tokenizer", "preprocess", 1, "makelm.data.corpus.train_tokenizer:train_tokenizer",
@@ -41,7 +41,6 @@ SHARDS = Kind(
     part_function="makelm.data.corpus.shards:tokenize_pieces", part_rule="tokenize_pieces",
 )  # fmt: skip
 DEFAULT_POSITIONS = 512
-HELD_OUT_LOSS = Criterion("validation", "loss", maximize=False)
 
 AddCorpus = Callable[[Builder, Cell[Any], int, Input], dict[str, Input]]
 """Gives the inputs for the cell's corpus of this number, with this tokenizer."""
@@ -57,7 +56,7 @@ class Pretraining(Training):
     """A size, or a group of settings."""
     sequence_length: Annotated[int, Field(ge=4)] = 128
     """Tokens in one example."""
-    holdout_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.02
+    holdout_fraction: Share = 0.02
     """The share of documents kept out of training, chosen by a hash of their text."""
     max_eval_examples: PositiveInt = 512
     """Held-out examples to score, spread evenly over the held-out text."""
@@ -113,7 +112,7 @@ def plan_pretraining(
             leaks += leak_notes(builder, first, starts, first.settings.corpus)
             finals = sweep(
                 builder, cells, starts, lambda trial: add_trial(builder, trial),
-                task="+".join(first.settings.corpus), columns=columns, criterion=HELD_OUT_LOSS,
+                task="+".join(first.settings.corpus), columns=columns, criterion=VALIDATION_LOSS,
             )  # fmt: skip
             for final in finals:
                 models += [
@@ -181,24 +180,6 @@ def add_tokenizer(builder: Builder, cell: Cell[Any], field: str = "tokenizer") -
     return builder.add(TRAIN_TOKENIZER, title, settings, inputs).output()
 
 
-def add_shards(
-    builder: Builder,
-    cell: Cell[Any],
-    index: int,
-    tokenizer: Input,
-    holdout_fraction: float,
-    *,
-    append_eod: bool = True,
-) -> Stored:
-    """The token shards of the cell's corpus number `index`."""
-    name = cell.settings.corpus[index]
-    field = ("corpus", index)
-    return add_dataset_shards(
-        builder, cell, field, name, tokenizer, holdout_fraction=holdout_fraction,
-        append_eod=append_eod,
-    )  # fmt: skip
-
-
 def add_dataset_shards(
     builder: Builder, cell: Cell[Any], field: Address, name: str, tokenizer: Input, **settings: Any
 ) -> Stored:
@@ -206,6 +187,7 @@ def add_dataset_shards(
     dataset = find_dataset(builder, cell, field, name)
     inputs = {"corpus": corpus_input(builder, cell, field, name), "tokenizer": tokenizer}
     settings = dataset.reading() | {"deduplicate": dataset.deduplicate} | settings
+    settings["append_eod"] = True
     return builder.add(SHARDS, name, settings, inputs).output()
 
 
@@ -221,7 +203,10 @@ def check_known_limit(builder: Builder, cell: Cell[Any], model: Model, field: st
 def _add_hashed_split(
     builder: Builder, cell: Cell[Any], index: int, tokenizer: Input
 ) -> dict[str, Input]:
-    shards = add_shards(builder, cell, index, tokenizer, cell.settings.holdout_fraction)
+    shards = add_dataset_shards(
+        builder, cell, ("corpus", index), cell.settings.corpus[index], tokenizer,
+        holdout_fraction=cell.settings.holdout_fraction,
+    )  # fmt: skip
     return {f"corpus.{index}": shards}
 
 

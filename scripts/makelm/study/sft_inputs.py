@@ -8,7 +8,7 @@ from typing import Any
 from makelm.errors import UserError
 from makelm.study.builder import Builder
 from makelm.study.fan_out import Cell
-from makelm.study.sources import dataset_place, existing_path, find_dataset, local_input
+from makelm.study.sources import by_suffix, dataset_place, existing_path, find_dataset, local_input
 from makelm.study.steps import Kind, Local, Stored
 
 PREPARE = Kind(
@@ -26,7 +26,7 @@ _WORDS = {
 def find_source(builder: Builder, cell: Cell[Any], split: str) -> Local | None:
     """The files of `split`: those that its own key names, or else the dataset's."""
     if written := getattr(cell.settings, split):
-        return local_input(builder, written, cell.place(split), _data_files, _format)
+        return local_input(builder, written, cell.place(split), _data_files, by_suffix)
     name = cell.settings.dataset
     if name is None:
         return None
@@ -36,7 +36,7 @@ def find_source(builder: Builder, cell: Cell[Any], split: str) -> Local | None:
     place = dataset_place(builder, name)
     if existing_path(builder, path, place).is_file() and split != "train":
         return None
-    source = local_input(builder, path, place, _lister(split), _format)
+    source = local_input(builder, path, place, _lister(split), by_suffix)
     return source if source.files else None
 
 
@@ -95,7 +95,3 @@ def _split_of(path: Path, root: Path) -> str | None:
         if splits:
             return splits[0]
     return None
-
-
-def _format(path: Path) -> str:
-    return path.suffix.lower()

@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt, field_validator, model_validator
 from makelm.study.instruction_settings import Decoding, EarlyStopping, InstructionTuning, Scored
 from makelm.study.schema import Distinct
 from makelm.study.settings import InvalidSetting, OneOrMore, Settings
-from makelm.study.training import Precision
+from makelm.study.training import Precision, Share
 
 FIELD = re.compile(r"\{([^\W\d][\w -]*)\}")
 """A field's name in a prompt template. Other braces stand for themselves."""
@@ -81,7 +81,7 @@ class SftSubjects(Scored):
     """The rows for validation loss. By default a part of the training rows."""
     test: str | None = None
     """The rows for which answers are generated and scored. By default the validation rows."""
-    holdout_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    holdout_fraction: Share = 0.1
     """Without validation rows, the share of training prompts that is set aside as such."""
     max_eval_examples: PositiveInt | None = None
     """Score only so many validation and test rows, the same ones for every model."""

@@ -119,6 +119,11 @@ def local_input(
     return source
 
 
+def by_suffix(path: Path) -> str:
+    """A `tag` for files whose ending alone decides how they are read."""
+    return path.suffix.lower()
+
+
 def plugin_inputs(builder: Builder, cell: Cell[Any]) -> dict[str, Input]:
     """The files of a user's own optimizer and schedule, under those two roles."""
     settings: Training = cell.settings

@@ -23,6 +23,9 @@ class Criterion:
     maximize: bool
 
 
+VALIDATION_LOSS = Criterion("validation", "loss", maximize=False)
+
+
 @dataclass(frozen=True)
 class Trial:
     """One cell with one seed, from one starting model."""

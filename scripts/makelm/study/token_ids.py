@@ -1,7 +1,6 @@
 """A dataset as token ids: shards made from its text, or a Megatron pair that is used in place."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 from makelm.errors import UserError
@@ -10,7 +9,7 @@ from makelm.study.datasets import Dataset
 from makelm.study.document import Address
 from makelm.study.fan_out import Cell
 from makelm.study.pretraining import add_dataset_shards
-from makelm.study.sources import dataset_place, existing_path, find_dataset
+from makelm.study.sources import by_suffix, dataset_place, existing_path, find_dataset
 from makelm.study.steps import Input, Kind, Local
 
 CHECK_MEGATRON = Kind(
@@ -30,7 +29,6 @@ def add_token_ids(
     """The input `role`: the shards, made with `settings`, or the check of `megatron.<role>`."""
     dataset = find_dataset(builder, cell, field, name)
     if dataset.megatron is None:
-        settings["append_eod"] = True
         return {role: add_dataset_shards(builder, cell, field, name, tokenizer, **settings)}
     if ("megatron", name) not in builder.memo:
         builder.memo["megatron", name] = _pair(builder, name, dataset)
@@ -48,10 +46,6 @@ def _pair(builder: Builder, name: str, dataset: Dataset) -> Local:
     prefix = re.sub(r"\.(bin|idx)$", "", str(dataset.megatron))
     files = [existing_path(builder, f"{prefix}.{suffix}", place) for suffix in ("bin", "idx")]
     try:
-        return builder.content.local(files[0].parent, files, _suffix)
+        return builder.content.local(files[0].parent, files, by_suffix)
     except UserError as error:
         raise UserError(f"{place}: {error}") from None
-
-
-def _suffix(path: Path) -> str:
-    return path.suffix

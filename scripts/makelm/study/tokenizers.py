@@ -1,8 +1,8 @@
 """Settings for a tokenizer that is trained on the corpus."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import Field, PositiveInt, WrapValidator, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from makelm.study.settings import InvalidSetting, Settings
 
@@ -25,11 +25,3 @@ class TrainedTokenizer(Settings):
             message = f"BPE starts from 256 bytes and 4 special tokens. Use {_MIN_BPE_SIZE} or more"
             raise InvalidSetting("vocab_size", message)
         return self
-
-
-def _name_or_settings(value: Any, validate: Any) -> Any:
-    # Deciding here keeps the union's other branch out of error messages.
-    return TrainedTokenizer.model_validate(value) if isinstance(value, dict) else validate(value)
-
-
-TokenizerChoice = Annotated[str | TrainedTokenizer, WrapValidator(_name_or_settings)]

@@ -17,6 +17,7 @@ from makelm.errors import suggest
 from makelm.study.settings import InvalidSetting, Keying, Settings
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Share = Annotated[float, Field(gt=0, lt=1)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 BUDGETS = ("steps", "epochs", "tokens", "hours")
 

@@ -43,5 +43,5 @@ def _listed(entry: Entry, field: str) -> list[Any]:
     """Nothing where an axis may replace it."""
     if any(varied[0] == field for axis in (*entry.matrix, *entry.grid) for varied in axis.fields):
         return []
-    value = entry.document.data[entry.section][entry.name].get(field)
+    value = entry.raw.get(field)
     return list(as_list(value)) if value else []

@@ -9,7 +9,7 @@ from makelm.study.bpe_files import AnyTokenizer
 from makelm.study.pretraining import Pretraining
 from makelm.study.schema import Distinct
 from makelm.study.settings import InvalidSetting, Keying, OneOrMore, Settings
-from makelm.study.training import Precision
+from makelm.study.training import Precision, Share
 
 HALVES = ("encoder", "decoder")
 Injection = Literal["both", "memory", "embedding"]
@@ -100,7 +100,7 @@ class VaeScoring(Settings):
 
     max_examples: PositiveInt | None = None
     """Score only so many sentences, spread evenly, the same ones for every model."""
-    holdout_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    holdout_fraction: Share | None = None
     """Score only the sentences that pretraining with this `holdout_fraction` keeps out."""
     importance_samples: PositiveInt = 100
     """Draws from each sentence's posterior."""

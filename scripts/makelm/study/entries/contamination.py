@@ -101,8 +101,7 @@ def _tasks(builder: Builder, cell: Cell[Contamination]) -> dict[str, Task]:
     benchmarks = {
         name: benchmark
         for name, other in builder.entries.items()
-        if (benchmark := other.document.data[other.section][name].get("benchmark"))
-        in list(_EXAMPLES_ROLE)
+        if (benchmark := other.raw.get("benchmark")) in list(_EXAMPLES_ROLE)
     }
     enabled = [name for name in benchmarks if builder.entries[name].fan_out.enabled]
     tasks: dict[str, Task] = {}

@@ -188,11 +188,8 @@ class _Sweeps:
 
 
 def _plan_scores(builder: Builder, entry: Entry) -> list[Model]:
-    if entry.grid:
-        message = "nothing is trained here, so nothing is selected. Use 'matrix'."
-        raise entry.document.error((*entry.address, "grid"), message)
     notes: list[str] = []
-    for (cell,) in entry.arms(GlueEvaluate):
+    for cell in entry.scored_cells(GlueEvaluate):
         models = listed_models(builder, cell)
         for task in listed_tasks(cell):
             for model in _models_for(models, task.name):

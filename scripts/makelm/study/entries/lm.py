@@ -21,7 +21,7 @@ from makelm.study.sources import dataset_notes, find_dataset, listed_models, mod
 from makelm.study.steps import Kind, Local, Step
 from makelm.study.sweep import add_score
 from makelm.study.token_ids import add_token_ids
-from makelm.study.training import Precision
+from makelm.study.training import Precision, Share
 
 SCORE = Kind(
     "lm", "evaluate", 1, "makelm.evaluation.lm.steps:score", "evaluate_lm",
@@ -48,7 +48,7 @@ class Lm(Settings):
     tokenizer begins texts with it, as Llama's does."""
     max_examples: PositiveInt | None = None
     """Score only the first so many documents."""
-    holdout_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    holdout_fraction: Share | None = None
     """Score only the documents that pretraining with this `holdout_fraction` keeps out."""
     precision: Precision = "auto"
     """`auto` is fp32 on a CPU, and on a GPU bf16 or else fp16."""
@@ -62,10 +62,7 @@ class Lm(Settings):
 
 def _plan(builder: Builder, entry: Entry) -> list[Model]:
     protocols, datasets, leaks = [], [], []
-    for cell, *others in entry.arms(Lm):
-        if others:
-            cure = "Compare settings under 'matrix'."
-            raise entry.document.error((*entry.address, "grid"), f"nothing is selected. {cure}")
+    for cell in entry.scored_cells(Lm):
         models = listed_models(builder, cell)
         settings = _with_window(builder, cell, models)
         columns = [(SPLIT, "perplexity"), (SPLIT, "bits_per_byte")]

@@ -1,6 +1,6 @@
 """`objective: mlm`: masked-LM pretraining."""
 
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -14,7 +14,7 @@ from makelm.study.runs import Model
 from makelm.study.settings import InvalidSetting
 from makelm.study.steps import Kind, Step
 from makelm.study.sweep import Trial
-from makelm.study.training import Fraction, Optimizer
+from makelm.study.training import Fraction, Optimizer, Share
 
 MLM = Kind("mlm", "pretrain", 1, "makelm.training.mlm:pretrain", "pretrain_model", distributed=True)
 
@@ -51,7 +51,7 @@ class Mlm(Pretraining):
     """A name, or a group of settings."""
     learning_rate: PositiveFloat = 1e-3
     """The peak rate."""
-    mask_probability: Annotated[float, Field(gt=0, lt=1)] = 0.15
+    mask_probability: Share = 0.15
     """The share of a row to predict. Held-out loss always uses 0.15, so that arms compare."""
     max_predictions: PositiveInt | None = None
     """A cap on the positions to predict in one row."""

@@ -12,7 +12,6 @@ from makelm.study.instructions import (
     TableForm,
     add_table,
     answers_kind,
-    evaluated_cells,
     metric_columns,
     metric_inputs,
     model_inputs,
@@ -74,7 +73,7 @@ def _plan_tuning(builder: Builder, entry: Entry) -> list[Model]:
 
 def _plan_scores(builder: Builder, entry: Entry) -> list[Model]:
     scored = []
-    cells = evaluated_cells(entry, NiEvaluate)
+    cells = entry.scored_cells(NiEvaluate)
     for cell in cells:
         columns = metric_columns(cell.settings, "test")
         scored += score_arm(builder, cell, _models(builder, cell), _add_scores, columns)

@@ -14,7 +14,6 @@ from makelm.study.instructions import (
     TableForm,
     add_table,
     answers_kind,
-    evaluated_cells,
     metric_columns,
     metric_inputs,
     model_inputs,
@@ -65,7 +64,7 @@ def _plan_tuning(builder: Builder, entry: Entry) -> list[Model]:
 
 def _plan_scores(builder: Builder, entry: Entry) -> list[Model]:
     scored = []
-    cells = evaluated_cells(entry, SftEvaluate)
+    cells = entry.scored_cells(SftEvaluate)
     for cell in cells:
         models, columns = listed_models(builder, cell), _columns(builder, cell)
         scored += score_arm(builder, cell, models, _add_evaluation, columns)

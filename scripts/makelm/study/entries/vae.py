@@ -137,11 +137,8 @@ def _corpus(
 
 
 def _plan_scores(builder: Builder, entry: Entry) -> list[Model]:
-    if entry.grid:
-        message = "nothing is trained here, so nothing is selected. Use 'matrix'."
-        raise entry.document.error((*entry.address, "grid"), message)
     datasets, leaks = [], []
-    for (cell,) in entry.arms(VaeEvaluate):
+    for cell in entry.scored_cells(VaeEvaluate):
         settings = cell.settings
         split = "validation" if settings.holdout_fraction else "test"
         models = listed_models(builder, cell)
