@@ -1,6 +1,6 @@
 """The error for bad input, and help with wording it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 
@@ -17,3 +17,8 @@ def suggest(given: object, valid: Iterable[object]) -> str:
     if not by_lower_case:
         return "There is none to choose from."
     return f"Choose from: {', '.join(sorted(by_lower_case.values())[:40])}."
+
+
+def name_some(items: Sequence[object], most: int = 5) -> str:
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more

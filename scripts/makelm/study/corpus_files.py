@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from makelm.errors import UserError
+from makelm.errors import UserError, name_some
 
 log = logging.getLogger(__name__)
 
@@ -55,8 +55,7 @@ def list_corpus_files(root: Path) -> list[Path]:
     skipped: list[Path] = []
     for path in _walk(root, frozenset()):
         (files if _is_corpus_file(path) else skipped).append(path)
-    names = ", ".join(str(path.relative_to(root)) for path in skipped[:10])
-    names += f" and {len(skipped) - 10} more" if len(skipped) > 10 else ""
+    names = name_some([path.relative_to(root) for path in skipped], 10)
     if not files:
         found = f", only {names}" if skipped else ""
         raise UserError(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from makelm.errors import UserError, suggest
+from makelm.errors import UserError, name_some, suggest
 
 SCORED_INSTANCES = 100
 """Of a test task only the first so many count: they were balanced by label."""
@@ -80,8 +80,3 @@ def task_files(folder: Path, names: Sequence[str]) -> list[Path]:
         cure = cure if cure.startswith("Did you mean") else "Add the files, or list other tasks."
         raise UserError(f"{folder} has no JSON file for {name_some(missing)}. {cure}")
     return [folder / f"{name}.json" for name in names]
-
-
-def name_some(names: Sequence[str], most: int = 5) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more

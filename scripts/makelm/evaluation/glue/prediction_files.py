@@ -1,14 +1,14 @@
 """Scores a file of predictions, in the submission format, against a labelled GLUE file."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from makelm.data.labelled.columns import INDEX_NAMES, Column, find_column, take_columns, with_header
 from makelm.data.labelled.glue_files import read_glue_file
 from makelm.data.labelled.labels import class_ids, scores, spell
 from makelm.data.labelled.tables import read_table
-from makelm.errors import UserError
+from makelm.errors import UserError, name_some
 from makelm.evaluation.glue.metrics import compute_metrics
 from makelm.study.glue_tasks import Task
 
@@ -62,14 +62,9 @@ def _require_each_once(path: Path, indices: Sequence[int], due: Sequence[int]) -
         "repeated": {index for index, count in Counter(indices).items() if count > 1},
         "extra": set(indices) - set(due),
     }
-    if found := [f"{fault} indices: {_listed(some)}" for fault, some in faults.items() if some]:
+    listed = {fault: name_some(sorted(some), 10) for fault, some in faults.items() if some}
+    if found := [f"{fault} indices: {some}" for fault, some in listed.items()]:
         raise UserError(
             f"{path} has {'; '.join(found)}. Give one prediction for each of the {len(due)} "
             f"gold examples, numbered {min(due)} to {max(due)}."
         )
-
-
-def _listed(indices: Iterable[int]) -> str:
-    ordered = sorted(indices)
-    rest = f" and {len(ordered) - 10} more" if len(ordered) > 10 else ""
-    return ", ".join(map(str, ordered[:10])) + rest

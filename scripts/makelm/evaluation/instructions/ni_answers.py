@@ -5,12 +5,11 @@ from typing import Any
 from makelm.data.instructions.codec import Ids
 from makelm.data.instructions.ni_instances import items_of, load_tasks
 from makelm.data.instructions.ni_prompts import prompt_ids
-from makelm.errors import UserError
+from makelm.errors import UserError, name_some
 from makelm.evaluation.instructions.answering import Answerer, Questions
 from makelm.models.text_models import TextModel
 from makelm.store.context import StepContext
 from makelm.study.ni_settings import NiPrompts
-from makelm.study.ni_tasks import name_some
 
 
 def answer(context: StepContext) -> dict[str, Any]:

@@ -9,8 +9,7 @@ from typing import Any
 from makelm.data.instructions.json_lines import write_lines
 from makelm.data.instructions.ni_instances import Item
 from makelm.data.labelled.tables import read_table
-from makelm.errors import UserError
-from makelm.study.ni_tasks import name_some
+from makelm.errors import UserError, name_some
 
 log = logging.getLogger(__name__)
 

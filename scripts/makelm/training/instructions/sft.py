@@ -7,12 +7,11 @@ from typing import Any
 from makelm.data.instructions.codec import Example
 from makelm.data.instructions.sft_examples import PLAIN_CHAT_TEMPLATE, encode_row, length_limit
 from makelm.data.instructions.sft_rows import Row, load_rows
-from makelm.errors import UserError
+from makelm.errors import UserError, name_some
 from makelm.files import read_json
 from makelm.models.text_models import TUNING_FILE, TextModel, load_text_model
 from makelm.store.context import StepContext
 from makelm.store.execute import mark_diverged
-from makelm.study.ni_tasks import name_some
 from makelm.study.sft_settings import SftLoss, SftTuning
 from makelm.training.engines import make_engine
 from makelm.training.instructions.objective import Answering, require_causal
