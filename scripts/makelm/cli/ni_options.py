@@ -1,24 +1,15 @@
 """The arguments by which `makelm prompts` and `makelm score ni` name their instances."""
 
 import argparse
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from makelm.cli.options import at_least
 from makelm.errors import UserError
 from makelm.study.ni_tasks import SCORED_INSTANCES, read_task_list, task_files
 
 if TYPE_CHECKING:
     from makelm.data.instructions.ni_instances import Item
-
-
-def at_least(least: int) -> Callable[[str], int]:
-    def whole_number(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"'{text}' is no whole number of {least} or more")
-        return int(text)
-
-    return whole_number
 
 
 def add_instances(parser: argparse.ArgumentParser) -> None:

@@ -1,9 +1,19 @@
-"""The arguments that every command on a study shares."""
+"""The arguments that several commands share."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 
 from makelm.study.steps import STAGES
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"'{text}' is no whole number of {least} or more")
+        return int(text)
+
+    return whole_number
 
 
 def add_workdir(parser: argparse.ArgumentParser) -> None:

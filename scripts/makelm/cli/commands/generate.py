@@ -6,8 +6,7 @@ from pathlib import Path
 
 from makelm.cli import vae_generation
 from makelm.cli.main import Commands
-from makelm.cli.ni_options import at_least
-from makelm.cli.options import add_workdir
+from makelm.cli.options import add_workdir, at_least
 from makelm.errors import UserError, suggest
 
 _PROMPT_FLAGS = ("format", "definition", "system", "json")

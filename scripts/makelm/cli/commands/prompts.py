@@ -5,7 +5,8 @@ import json
 import logging
 
 from makelm.cli.main import Commands
-from makelm.cli.ni_options import add_instances, at_least, read_instances
+from makelm.cli.ni_options import add_instances, read_instances
+from makelm.cli.options import at_least
 from makelm.study.ni_settings import Encoding, NiPrompts
 from makelm.study.ni_tasks import SCORED_INSTANCES
 

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
+from makelm.cli.options import at_least
 from makelm.errors import UserError
 from makelm.study.corpus_files import list_corpus_files
 from makelm.study.datasets import Dataset
@@ -26,7 +27,7 @@ def register(commands: "Commands") -> None:
     add("paths", metavar="PATH", type=Path, nargs="+", help="text, JSONL or Parquet; or a folder")
     add("--tokenizer", required=True, metavar="T", help="a folder, or a name on the hub")
     add("--output", required=True, metavar="PREFIX", help="writes PREFIX.bin and PREFIX.idx")
-    add("--workers", type=_count, default=1, metavar="N", help="processes to use (default: 1)")
+    add("--workers", type=at_least(1), default=1, metavar="N", help="processes to use (default: 1)")
     add("--append-eod", action="store_true", help="end each document with the SEP or EOS token")
     add(
         "--documents",
@@ -41,8 +42,8 @@ def register(commands: "Commands") -> None:
         help="the field that holds the text (default: %(default)s)",
     )
     add("--encoding", metavar="NAME", help="such as cp1252 (default: UTF-8, or what a BOM says)")
-    add("--max-documents", type=_count, metavar="N", help="use only the first N documents")
-    add("--max-words", type=_count, metavar="N", help="drop documents of more than N words")
+    add("--max-documents", type=at_least(1), metavar="N", help="use only the first N documents")
+    add("--max-words", type=at_least(1), metavar="N", help="drop documents of more than N words")
     add("--deduplicate", action="store_true", help="keep only the first of equal documents")
     add(
         "--memory",
@@ -74,12 +75,6 @@ def tokenize(arguments: argparse.Namespace) -> None:
     except OSError as error:
         raise UserError(f"{prefix}.bin was not written: {error}.") from None
     print(json.dumps(counts))
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"'{text}' is no whole number above 0")
-    return int(text)
 
 
 def _megabytes(text: str) -> int:
