@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 from sklearn import metrics
 
-from makelm.evaluation.glue.metrics import compute_metrics, glue_average, metric_values
+from makelm.evaluation.glue.metrics import compute_metrics, metric_values
 
 CASES = [
     ("accuracy", 3, metrics.accuracy_score),
@@ -44,13 +44,3 @@ def test_constant_predictions_score_zero():
 def test_unusable_predictions_get_no_score(predictions):
     with pytest.raises(ValueError, match="can't score"):
         compute_metrics(["spearmanr"], [0.0, 1.0], predictions)
-
-
-def test_the_average_weighs_tasks_equally_and_leaves_out_the_diagnostic_set():
-    scores = {
-        "mrpc": {("validation", "f1"): 90, ("validation", "accuracy"): 80},
-        "mnli": {("validation_matched", "accuracy"): 70, ("validation_mismatched", "accuracy"): 60},
-        "cola": {("validation", "matthews_correlation"): 30},
-        "ax": {("test", "matthews_correlation"): 0},
-    }
-    assert glue_average(scores) == (85 + 65 + 30) / 3

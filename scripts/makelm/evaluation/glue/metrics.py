@@ -1,7 +1,6 @@
 """The GLUE metrics on the 0-100 scale. Each works along the last axis, so on many resamples too."""
 
-from collections.abc import Callable, Mapping, Sequence
-from statistics import fmean
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,14 +23,6 @@ def metric_values(name: str, gold: ArrayLike, predictions: ArrayLike) -> Array:
     if not (np.isfinite(gold).all() and np.isfinite(predictions).all()):
         raise ValueError("can't score values that are not finite")
     return 100 * METRICS[name](*np.broadcast_arrays(gold, predictions))
-
-
-def glue_average(scores: Mapping[str, Mapping[tuple[str, str], float]]) -> float:
-    """The leaderboard's rule: the mean within each task, then over tasks.
-
-    `scores` maps a task to its values by (split, metric). The diagnostic set doesn't count.
-    """
-    return fmean(fmean(values.values()) for task, values in scores.items() if task != "ax")
 
 
 def _ratio(numerator: Array, denominator: Array) -> Array:
