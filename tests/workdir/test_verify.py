@@ -2,6 +2,11 @@
 
 import json
 
+from makelm.store.execute import Executor
+from makelm.store.store import Store
+from makelm.study.steps import Kind, make_step
+from makelm.workdir.verification import check_steps
+
 
 def flip_a_bit(path):
     content = bytearray(path.read_bytes())
@@ -35,6 +40,14 @@ def test_a_selected_model_a_lost_link_and_a_cut_manifest_are_mended(project, mak
     assert "3 damaged" in makelm("verify", expect=1)
     assert [step.kind.name for step in project.run()] == ["mlm", "glue_trial", "select", "report"]
     assert {key: manifest["digest"] for key, manifest in project.manifests().items()} == digests
+
+
+def test_a_result_with_numbers_as_keys_is_no_damage(tmp_path, monkeypatch):
+    """JSON makes texts of them, and 10 then sorts before 2."""
+    monkeypatch.setattr("makelm.store.execute.load_function", lambda _: lambda _: {2: 0, 10: 1})
+    store = Store(tmp_path)
+    Executor(store).run(make_step(Kind("counts", "evaluate", 1, "", ""), "counts", {}))
+    assert [finding.damage for finding in check_steps(store)] == [None]
 
 
 def test_a_changed_score_is_damage_and_a_newer_format_is_not(project, makelm):

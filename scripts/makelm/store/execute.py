@@ -14,7 +14,7 @@ from makelm.errors import UserError
 from makelm.files import locked, write_text
 from makelm.plugins import load_function
 from makelm.store.context import StepContext
-from makelm.store.manifest import Manifest, code_version, hardware, package_versions
+from makelm.store.manifest import Manifest, code_version, hardware, output_digest, package_versions
 from makelm.store.store import DIVERGED, FAILURE, LOG, SCRATCH, Store, remove
 from makelm.store.time_limits import LIMITS
 from makelm.study.checks import enforce
@@ -64,7 +64,7 @@ class Executor:
                 manifest = Manifest(
                     step.key, step.kind.stage, step.kind.name, step.kind.version, step.name,
                     step.settings, step.keyed_settings, inputs, outputs, result,
-                    digest_of([outputs, result]), code_version(), package_versions(), hardware(),
+                    output_digest(outputs, result), code_version(), package_versions(), hardware(),
                     self.resources.model_dump(exclude_none=True), started.isoformat(),
                     round(time.monotonic() - clock, 3), context.measurements, self.image_digest,
                 )  # fmt: skip

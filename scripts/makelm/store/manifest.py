@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import json
 import os
 import platform
 import sys
@@ -14,6 +15,7 @@ import xxhash
 from makelm import __version__
 from makelm.errors import UserError
 from makelm.files import read_json
+from makelm.study.steps import digest_of
 
 FORMAT_VERSION = 1
 _PACKAGES = ("torch", "transformers", "tokenizers", "datasets", "deepspeed", "peft", "numpy")
@@ -48,6 +50,11 @@ class Manifest:
     @property
     def status(self) -> str:
         return str(self.result.get("status", "ok"))
+
+
+def output_digest(outputs: dict[str, dict[str, Any]], result: dict[str, Any]) -> str:
+    """Of the result as it will be read back: JSON turns keys that are numbers into texts."""
+    return digest_of([outputs, json.loads(json.dumps(result))])
 
 
 def read_manifest(path: Path) -> Manifest | None:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from makelm.errors import UserError
 from makelm.files import read_json
 from makelm.store.damage import find_damage, put_aside, unreadable
-from makelm.store.manifest import FORMAT_VERSION
+from makelm.store.manifest import FORMAT_VERSION, output_digest
 from makelm.store.store import MANIFEST, Store
-from makelm.study.steps import Stored, digest_of
+from makelm.study.steps import Stored
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def _check(store: Store, step: Stored) -> Finding | None:
         return None
     size_bytes = sum(output["bytes"] for output in manifest.outputs.values())
     damage = find_damage(store, step, manifest, thorough=True)
-    if not damage and digest_of([manifest.outputs, manifest.result]) != manifest.digest:
+    if not damage and output_digest(manifest.outputs, manifest.result) != manifest.digest:
         damage = f"the result in {MANIFEST} has changed"
     return Finding(step, manifest.name, size_bytes, damage)
 
