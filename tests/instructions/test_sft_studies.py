@@ -166,6 +166,28 @@ def test_rows_without_room_for_their_answer_are_counted_and_left_out(tmp_path, m
     assert "(own.jsonl, line 2), (own.jsonl, line 4)" in result["warnings"][0]
 
 
+def test_test_prompts_that_a_model_was_tuned_on_are_counted(tmp_path, model_folder):
+    rows = [{"prompt": who, "completion": where} for who, where in FACTS.items()]
+    write_jsonl(tmp_path / "first.jsonl", [rows[0] | {"completion": "another answer"}])
+    write_jsonl(tmp_path / "second.jsonl", [rows[1]])
+    write_jsonl(tmp_path / "asked.jsonl", rows)
+    base, shared = model_folder("gpt2"), {"test": "asked.jsonl", "max_new_tokens": 1}
+    project = project_of(
+        tmp_path,
+        finetune={
+            "first": tiny_sft(models=[base], train="first.jsonl", steps=1, **shared),
+            "second": tiny_sft(models=["first"], train="second.jsonl", steps=1, **shared),
+        },
+        evaluate={"later": scored_sft(models=[base, "first"], **shared)},
+    )
+    project.run()
+    tables = {path.stem: path.read_text() for path in project.workdir.glob("results/*.md")}
+    assert "- The model was tuned on 1 of 3 answered prompts" in tables["first"]
+    assert "- The model was tuned on 2 of 3 answered prompts" in tables["second"]
+    (note,) = (line for line in tables["later"].splitlines() if "was tuned on" in line)
+    assert note.startswith("- first, ") and "tuned on 1 of 3" in note
+
+
 def test_a_diverged_trial_shows_as_such(tmp_path, model_folder):
     entry = tiny_sft(models=[model_folder("gpt2")], learning_rate=1e30, early_stopping=False)
     project = project_of(tmp_path, finetune={"own": entry})

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,7 @@ class Questions:
     """For a question's number, its tokens and whether some were cut off."""
     count: int
     cut_means: str
+    warnings: Sequence[str] = ()
 
 
 class Answerer:
@@ -51,7 +52,7 @@ class Answerer:
     def do_rest(self) -> dict[str, Any]:
         """Answer what no part has answered, and write all answers in order."""
         context, engine, count = self._context, self._engine, self._questions.count
-        warnings = fp16_warnings(self._text_model.model, engine)
+        warnings = [*self._questions.warnings, *fp16_warnings(self._text_model.model, engine)]
         own = {
             number: self._chunk(number) for number in self._chunks[engine.rank :: engine.num_ranks]
         }

@@ -5,6 +5,7 @@ from typing import Any
 from makelm.data.instructions.codec import Ids
 from makelm.data.instructions.sft_examples import length_limit, question_ids
 from makelm.data.instructions.sft_rows import load_rows
+from makelm.data.instructions.tuned_prompts import count_tuned_on
 from makelm.evaluation.instructions.answering import Answerer, Questions
 from makelm.models.text_models import TextModel
 from makelm.store.context import StepContext
@@ -29,4 +30,10 @@ def _questions(context: StepContext, text_model: TextModel) -> Questions:
         ids = question_ids(codec, rows[number])
         return codec.keep_end(ids, limit), len(ids) > limit
 
-    return Questions(prompt, len(rows), f"lost their start, to fit in {limit} tokens")
+    warnings = []
+    if known := count_tuned_on(context.paths["model"], rows):
+        warnings.append(
+            f"The model was tuned on {known:,} of {len(rows):,} answered prompts, which flatters "
+            "its scores. Remove them from the training rows."
+        )
+    return Questions(prompt, len(rows), f"lost their start, to fit in {limit} tokens", warnings)
