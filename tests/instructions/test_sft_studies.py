@@ -1,4 +1,5 @@
 import json
+import shutil
 from unittest import mock
 
 import pytest
@@ -7,6 +8,7 @@ from support.interruptions import run_with_a_break, weight_files
 from support.studies import Project
 
 from makelm.cli.main import main
+from makelm.data.instructions.sft_examples import PLAIN_CHAT_TEMPLATE
 from makelm.errors import UserError
 from makelm.training.instructions import validation
 
@@ -186,6 +188,18 @@ def test_test_prompts_that_a_model_was_tuned_on_are_counted(tmp_path, model_fold
     assert "- The model was tuned on 2 of 3 answered prompts" in tables["second"]
     (note,) = (line for line in tables["later"].splitlines() if "was tuned on" in line)
     assert note.startswith("- first, ") and "tuned on 1 of 3" in note
+
+
+def test_bare_prompts_to_a_chat_model_are_warned_of(tmp_path, model_folder):
+    folder = shutil.copytree(model_folder("gpt2"), tmp_path / "chatty")
+    (folder / "chat_template.jinja").write_text(PLAIN_CHAT_TEMPLATE)
+    write_jsonl(tmp_path / "chats.jsonl", [chat("a", "b")])
+    shared = {"models": [str(folder)], "max_new_tokens": 1}
+    entries = {"bare": scored_sft(**shared), "chats": scored_sft(test="chats.jsonl", **shared)}
+    project = project_of(tmp_path, evaluate=entries)
+    project.run()
+    bare, chats = ((project.workdir / "results" / f"{name}.md").read_text() for name in entries)
+    assert "chat template" in bare and "chat template" not in chats
 
 
 def test_a_diverged_trial_shows_as_such(tmp_path, model_folder):

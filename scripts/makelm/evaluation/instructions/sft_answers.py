@@ -1,14 +1,16 @@
 """A model's answers to a user's own prompts."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from makelm.data.instructions.codec import Ids
 from makelm.data.instructions.sft_examples import length_limit, question_ids
-from makelm.data.instructions.sft_rows import load_rows
+from makelm.data.instructions.sft_rows import Row, load_rows
 from makelm.data.instructions.tuned_prompts import count_tuned_on
 from makelm.evaluation.instructions.answering import Answerer, Questions
 from makelm.models.text_models import TextModel
 from makelm.store.context import StepContext
+from makelm.study.sft_settings import DEFAULT_TEMPLATE
 
 
 def answer(context: StepContext) -> dict[str, Any]:
@@ -30,10 +32,20 @@ def _questions(context: StepContext, text_model: TextModel) -> Questions:
         ids = question_ids(codec, rows[number])
         return codec.keep_end(ids, limit), len(ids) > limit
 
-    warnings = []
+    warnings = list(_warnings(context, text_model, rows))
+    return Questions(prompt, len(rows), f"lost their start, to fit in {limit} tokens", warnings)
+
+
+def _warnings(context: StepContext, text_model: TextModel, rows: list[Row]) -> Iterator[str]:
     if known := count_tuned_on(context.paths["model"], rows):
-        warnings.append(
+        yield (
             f"The model was tuned on {known:,} of {len(rows):,} answered prompts, which flatters "
             "its scores. Remove them from the training rows."
         )
-    return Questions(prompt, len(rows), f"lost their start, to fit in {limit} tokens", warnings)
+    expects_chat = text_model.tokenizer.chat_template and not text_model.tuning
+    is_bare = context.settings["prompt_template"] == DEFAULT_TEMPLATE
+    if expects_chat and is_bare and any(row.messages is None for row in rows):
+        yield (
+            "The prompts bypass the model's chat template, and a chat model may then answer "
+            "nothing. For a fair score, write the rows as 'messages'."
+        )
