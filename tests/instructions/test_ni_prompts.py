@@ -95,6 +95,12 @@ def test_a_cap_draws_from_the_first_instances_and_nests(tmp_path):
         (ABOUT | {"Instances": [{"input": "a", "output": [1]}]}, "numbers in quotes"),
         (ABOUT | {"Instances": [{"id": "a", "input": "", "output": "b"}] * 2}, "the id a is in"),
         ({"Instances": [{"input": "a", "output": "b"}]}, "add 'Definition'"),
+        (ABOUT | {"Instances": [{"input": "a\ud83d", "output": "b"}]}, "half a character"),
+        (ABOUT | {"Instances": [{}], "instances": []}, "two spellings"),
+        (
+            ABOUT | {"Instances": [{"input": "a", "output": "b"}], "Positive Examples": 2},
+            "must be a list",
+        ),
     ],
 )
 def test_bad_task_files(tmp_path, content, message):
@@ -102,6 +108,14 @@ def test_bad_task_files(tmp_path, content, message):
     path.write_text(content if isinstance(content, str) else json.dumps(content))
     with pytest.raises(UserError, match=f"task1_add.json.*{message}"):
         list(read_tasks([path], first=None))
+
+
+def test_a_task_files_keys_may_be_spelled_otherwise(tmp_path):
+    content = ABOUT | {"Instances": [{"input": "a", "output": "b"}]}
+    path = tmp_path / "task1_add.json"
+    path.write_text(json.dumps({key.lower().replace(" ", "_"): content[key] for key in content}))
+    (task,) = read_tasks([path], first=None)
+    assert task.about == ABOUT
 
 
 def printed_prompts(capsys, root, *flags):

@@ -11,6 +11,7 @@ from makelm.data.instructions.subsets import pick
 from makelm.data.text_encoding import read_text
 from makelm.errors import UserError
 from makelm.store.context import StepContext
+from makelm.study.label_names import plain_name
 from makelm.study.ni_tasks import (
     SCORED_INSTANCES,
     choose_tasks,
@@ -20,6 +21,10 @@ from makelm.study.ni_tasks import (
 )
 
 _FILE = "tasks.jsonl"
+_KEYS = {
+    plain_name(key): key
+    for key in ("Definition", "Categories", "Positive Examples", "Negative Examples", "Instances")
+}
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,7 @@ def read_tasks(
         places = pick([str(place) for place in range(len(listed))], cap, seed, path.stem)
         task = Task(path.stem, about, [_instance(path, place, listed[place]) for place in places])
         _check_instructions(path, task)
+        _check_characters(path, task)
         for instance in task.instances:
             if instance["id"] in owners:
                 other = owners[instance["id"]]
@@ -112,10 +118,15 @@ def _read_object(path: Path) -> dict[str, Any]:
         ) from None
     except RecursionError:
         content = None
-    instances = content.get("Instances") if isinstance(content, dict) else None
+    given = content if isinstance(content, dict) else {}
+    # Most keys are optional, so one that is spelled otherwise would be missed without a word.
+    about = {_KEYS.get(plain_name(key), key): value for key, value in given.items()}
+    if len(about) < len(given):
+        raise UserError(f"{path}: one of its keys is there in two spellings. Keep one.")
+    instances = about.get("Instances")
     if not instances or not isinstance(instances, list):
         raise UserError(f"{path} is no task. It needs 'Definition' and a list of 'Instances'.")
-    return dict(content)
+    return about
 
 
 def _instance(path: Path, place: int, written: Any) -> dict[str, Any]:
@@ -133,12 +144,23 @@ def _instance(path: Path, place: int, written: Any) -> dict[str, Any]:
     return {**fields, "id": name, "output": references}
 
 
+def _check_characters(path: Path, task: Task) -> None:
+    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
+    try:
+        json.dumps(vars(task), ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        text = error.object[max(0, error.start - 30) : error.end]
+        raise UserError(f"{path}: {text!a} ends in half a character. Mend it.") from None
+
+
 def _check_instructions(path: Path, task: Task) -> None:
     definition = task.about.get("Definition")
     first = definition[0] if definition and isinstance(definition, list) else definition
     if not isinstance(first, str):
         raise UserError(f"{path}: add 'Definition', a text or a list of texts.")
     for kind in ("Positive", "Negative"):
+        if not isinstance(task.about.get(f"{kind} Examples") or [], list):
+            raise UserError(f"{path}: '{kind} Examples' must be a list. Put it in [ ].")
         for number, example in enumerate(task.examples(kind), 1):
             fields = {"explanation": "", **example} if isinstance(example, dict) else {}
             names = ("input", "output", "explanation")
