@@ -6,6 +6,7 @@ from support.instructions import NI_SAMPLES, write_jsonl
 
 from makelm.cli.main import main
 from makelm.data.instructions.ni_instances import Task, items_of, read_tasks
+from makelm.errors import UserError
 from makelm.evaluation.instructions.metrics import (
     any_script_tokens,
     english_tokens,
@@ -14,6 +15,7 @@ from makelm.evaluation.instructions.metrics import (
     score_answers,
 )
 from makelm.evaluation.instructions.ni_scores import is_official
+from makelm.evaluation.instructions.prediction_files import read_predictions
 from makelm.study.ni_tasks import read_task_list, task_files
 
 SPLIT = NI_SAMPLES / "splits" / "default" / "test_tasks.txt"
@@ -88,6 +90,21 @@ def test_old_files_without_ids_and_with_old_names(tmp_path, capsys):
 )
 def test_nothing_is_averaged_away(tmp_path, capsys, lines, message):
     assert message in score_file(tmp_path, capsys, lines, code=2)
+
+
+def test_predictions_from_a_spreadsheet(tmp_path):
+    path = tmp_path / "predictions.csv"
+    path.write_text("My run\n\nID; Prediction\ntask9006-2 ; a, b\n task9006-1;\n")
+    assert read_predictions(path, ITEMS[:2]) == ["", "a, b"]
+    for text, message in {
+        "task9006-1,a\ntask9006-2,b": "has no header",
+        "id,prediction\ntask9006-1,a\ntask9006-2,b,c": "line 3: it has more cells",
+        "id,prediction\ntask9006-1,a\n,b": "line 3: it needs an 'id'",
+        "id,prediction\ntask9006-1,a\ntask9006-02,b": "not in the split: task9006-02",
+    }.items():
+        path.write_text(text)
+        with pytest.raises(UserError, match=message):
+            read_predictions(path, ITEMS[:2])
 
 
 def test_only_the_whole_test_set_is_official(shared):

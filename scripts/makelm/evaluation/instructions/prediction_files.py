@@ -8,10 +8,13 @@ from typing import Any
 
 from makelm.data.instructions.json_lines import write_lines
 from makelm.data.instructions.ni_instances import Item
+from makelm.data.labelled.columns import with_header
 from makelm.data.labelled.tables import read_table
 from makelm.errors import UserError, name_some
 
 log = logging.getLogger(__name__)
+
+_COLUMNS = ("id", "prediction")
 
 
 def write_predictions(folder: Path, items: Sequence[Item], predictions: Sequence[str]) -> None:
@@ -40,12 +43,14 @@ def read_predictions(path: Path, items: Sequence[Item]) -> list[str]:
         found[name] = prediction
     if repeated:
         raise UserError(f"{path} repeats the id {name_some(repeated)}. Keep one line for each.")
+    others = [name for name in found if name not in wanted]
     if missing := [name for name in wanted if name not in found]:
         raise UserError(
             f"{path} has no prediction for {len(missing):,} of {len(wanted):,} instances: "
             f"{name_some(missing)}. Add them, or score a split of only the tasks that it has."
+            + (f" These ids are not in the split: {name_some(others)}." if others else "")
         )
-    if others := [name for name in found if name not in wanted]:
+    if others:
         message = "Warning: %s has %d predictions for instances that are not scored: %s."
         log.warning(message, path, len(others), name_some(others))
     return [found[name] for name in wanted]
@@ -53,28 +58,29 @@ def read_predictions(path: Path, items: Sequence[Item]) -> list[str]:
 
 def _lines(path: Path, items: Sequence[Item]) -> Iterator[tuple[str, str, str]]:
     """Each line's place, id and prediction."""
-    table = read_table(path, ["id", "prediction"])
-    header, rows = (
-        (table.header, table.rows) if table.header else (table.rows[0][1], table.rows[1:])
-    )
+    table = read_table(path, _COLUMNS)
+    is_delimited, table = table.header is None, with_header(table, _COLUMNS)
+    if (header := table.header) is None:
+        raise UserError(f"{path} has no header. Add one that names 'id' and 'prediction'.")
     # Files from before instances had ids: a score depends only on the task and the references.
     alike: dict[Any, list[str]] = defaultdict(list)
     for task, instance in items:
         alike[_content(task.name, instance)].append(instance["id"])
-    for number, cells in rows:
-        named = zip(header, cells, strict=False)
+    for number, cells in table.rows:
+        if any(cells[len(header) :]):
+            cure = "Put quotes around a text that holds the separator."
+            raise UserError(f"{table.place(number)}: it has more cells than the header. {cure}")
+        named = zip(header, map(str.strip, cells) if is_delimited else cells, strict=False)
         fields = {name.strip().lower(): cell for name, cell in named if cell is not None}
         instance = fields["instance"] if isinstance(fields.get("instance"), dict) else {}
         name, prediction = instance.get("id", fields.get("id")), fields.get("prediction")
         if name is None and "task" in fields and "output" in instance:
             waiting = alike[_content(fields["task"], instance)]
             name = waiting.pop(0) if waiting else f"{table.unit} {number}"
-        if name is None or type(prediction) not in (str, int) or len(cells) > len(header):
-            cure = "Write it as a JSON object with those two."
-            raise UserError(
-                f"{table.place(number)}: it needs an 'id' and a text 'prediction'. {cure}"
-            )
-        yield f"{table.unit} {number}", str(name), str(prediction)
+        if name in (None, "") or type(prediction) not in (str, int):
+            message = "it needs an 'id' and a text 'prediction', which may be empty. Complete it."
+            raise UserError(f"{table.place(number)}: {message}")
+        yield f"{table.unit} {number}", str(name).strip(), str(prediction)
 
 
 def _content(task: object, instance: dict[str, Any]) -> tuple[str, str]:
