@@ -61,8 +61,8 @@ def describe_speed(values: Mapping[str, Any]) -> str:
 
 
 def _job_peak(resources: Resources, engine: "Engine") -> float | None:
-    if given := getattr(resources, "peak_tflops", None):
-        return float(given * resources.num_ranks)
+    if resources.peak_tflops:
+        return resources.peak_tflops * resources.num_ranks
     if engine.device.type == "cuda":
         name, count = torch.cuda.get_device_name(engine.device), resources.num_ranks
     else:
