@@ -4,16 +4,16 @@ All ids come from `tokenizers`. Text is cut only where its pre-tokenizer is sure
 """
 
 import json
-import re
 import string
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, compress, pairwise, repeat
+from itertools import chain, pairwise
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import pyarrow
 from numpy.typing import NDArray
+from pyarrow import compute
 from tokenizers import Tokenizer, pre_tokenizers
 
 from makelm.data.corpus.batching import batched
@@ -25,6 +25,8 @@ _LOCAL_NORMALIZERS = {"Lowercase", "NFC", "NFD"}
 # The last bytes of the white space characters beyond ASCII.
 _MAY_END_SPACE = {*range(0x80, 0x8B), 0x9F, 0xA0, 0xA8, 0xA9, 0xAF}
 
+Words = Any
+"""An Arrow array of bytes."""
 Encoded = tuple[NDArray[Any], NDArray[np.int64]]
 """Token ids end to end, and how many belong to each text."""
 
@@ -74,12 +76,10 @@ class WordCache:
         self._starts_word.take(pairs, out=starts[1:-1], mode="wrap")
         starts[text_starts] = True
         offsets = np.flatnonzero(starts)
-        buffers = [None, pyarrow.py_buffer(offsets), pyarrow.py_buffer(content)]
-        words = pyarrow.Array.from_buffers(pyarrow.large_binary(), len(offsets) - 1, buffers)
-        coded = words.dictionary_encode()
-        # By its buffer, since to_numpy imports pandas.
-        codes = np.frombuffer(coded.indices.buffers()[1], np.int32, len(words))
-        slots = self._look_up(coded.dictionary.to_pylist())
+        coded = _array(
+            pyarrow.large_binary(), len(offsets) - 1, offsets, content
+        ).dictionary_encode()
+        codes, slots = _numbers(coded.indices), self._look_up(coded.dictionary)
         firsts = self._bounds[slots]
         counts = (self._bounds[slots + 1] - firsts).take(codes)
         bounds = np.concatenate([[0], np.cumsum(counts)])
@@ -87,26 +87,30 @@ class WordCache:
         return self._ids.take(places), np.diff(bounds[offsets.searchsorted(text_starts)])
 
     def _forget(self) -> None:
-        self._slots: dict[bytes, int] = {}
-        self._text_bytes = 0
+        self._known = pyarrow.nulls(0, pyarrow.large_binary())
         self._ids = np.empty(0, self._dtype)
         self._bounds = np.zeros(1, np.int64)
 
-    def _look_up(self, words: list[bytes]) -> NDArray[np.int64]:
-        """Each word's slot: its ids are `_ids[_bounds[slot] : _bounds[slot + 1]]`."""
-        if len(self._slots) > self._max_words or self._text_bytes > _MAX_TEXT_BYTES:
+    def _look_up(self, words: Words) -> NDArray[np.int64]:
+        """Each distinct word's slot: its ids are `_ids[_bounds[slot] : _bounds[slot + 1]]`."""
+        if len(self._known) > self._max_words or self._known.nbytes > _MAX_TEXT_BYTES:
             self._forget()
-        slots = np.fromiter(map(self._slots.get, words, repeat(-1)), np.int64, len(words))
+        # This way round the hash table is the small one, which stays in the CPU's cache.
+        places = compute.index_in(self._known, words)
+        slots = np.full(len(words), -1)
+        slots[_numbers(places.drop_null())] = _numbers(compute.indices_nonzero(places.is_valid()))
         missing = np.flatnonzero(slots < 0)
-        new = [words[index] for index in missing.tolist()]
-        simple = np.fromiter(map(bool, map(self._simple_word.fullmatch, new)), bool, len(new))
-        for chosen, tokenize in ((simple, self._by_model), (~simple, self._by_pipeline)):
-            if group := list(compress(new, chosen.tolist())):
-                ids, lengths = tokenize(group)
-                numbers = range(len(self._slots), len(self._slots) + len(group))
-                slots[missing[chosen]] = np.arange(numbers.start, numbers.stop)
-                self._slots.update(zip(group, numbers, strict=True))
-                self._text_bytes += sum(map(len, group))
+        new = words.take(_array(pyarrow.int64(), len(missing), missing))
+        simple = compute.match_substring_regex(new, self._simple_word)
+        for chosen, tokenize in (
+            (simple, self._by_model),
+            (compute.invert(simple), self._by_pipeline),
+        ):
+            if len(group := new.filter(chosen)):
+                ids, lengths = tokenize(group.to_pylist())
+                numbers = len(self._known) + np.arange(len(group))
+                slots[missing[_numbers(compute.indices_nonzero(chosen))]] = numbers
+                self._known = pyarrow.concat_arrays([self._known, group])
                 self._bounds = np.concatenate([self._bounds, len(self._ids) + np.cumsum(lengths)])
                 self._ids = np.concatenate([self._ids, ids])
         return slots
@@ -137,15 +141,24 @@ def _flatten(rows: Iterable[Any], dtype: np.dtype[Any], id_of: Callable[[Any], i
     return np.array(ids, dtype), np.diff(ends)
 
 
-def _simple_word(backend: Tokenizer, added_tokens: list[str]) -> re.Pattern[bytes]:
+# These two go by buffers, since pyarrow's own conversions import pandas.
+def _array(kind: Any, length: int, *buffers: NDArray[Any]) -> Any:
+    return pyarrow.Array.from_buffers(kind, length, [None, *map(pyarrow.py_buffer, buffers)])
+
+
+def _numbers(array: Any) -> NDArray[Any]:
+    return np.from_dlpack(array)
+
+
+def _simple_word(backend: Tokenizer, added_tokens: list[str]) -> str:
     """Words that reach the model whole: ASCII letters or digits, perhaps after white space."""
     if any(token.isalnum() for token in added_tokens):
-        return re.compile(rb"(?!)")
+        return "^$"
     if isinstance(backend.pre_tokenizer, pre_tokenizers.BertPreTokenizer):
-        return re.compile(rb"[ \n]*[A-Za-z0-9]+")
+        return r"^[ \n]*[A-Za-z0-9]+$"
     if isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel):
-        return re.compile(rb" ?(?:[A-Za-z]+|[0-9]+)")
-    return re.compile(rb" ?[A-Za-z]+")
+        return "^ ?([A-Za-z]+|[0-9]+)$"
+    return "^ ?[A-Za-z]+$"
 
 
 def _word_starts(added_tokens: list[str]) -> NDArray[np.bool_]:
