@@ -28,6 +28,6 @@ def keep_freed_memory() -> None:
     """Stop glibc from returning each large tensor to the kernel, only to fault it in again."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_TRIM_THRESHOLD, 1024**3)
-        # Older versions refuse more than 32 MB, and keep the value before.
+        # A stock vocabulary's gradient has 50 MB. Older versions refuse over 32, and keep that.
         for megabytes in (32, 128):
             mallopt(_M_MMAP_THRESHOLD, megabytes * 1024**2)

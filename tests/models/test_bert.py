@@ -75,6 +75,13 @@ def test_the_chunked_loss_equals_cross_entropy(monkeypatch, bias):
     )
 
 
+def test_the_loss_of_a_target_whose_probability_underflows_is_exact():
+    output = torch.nn.Linear(1, 3, bias=False)
+    output.weight.data = torch.tensor([[0.0], [500.0], [-500.0]])
+    _, each = head_loss.HeadLoss(output)(torch.ones(3, 1), torch.arange(3))
+    assert each.tolist() == [500, 0, 1000]
+
+
 def test_dropout_has_its_rate_keeps_the_mean_and_follows_the_seed():
     ones = torch.ones(999, 1001)
     torch.manual_seed(0)

@@ -60,11 +60,12 @@ class _Fused(torch.autograd.Function):
             rows = slice(start, start + size)
             states, wanted_ids = hidden[rows], targets[rows, None]
             logits = _project(states, weight, bias, buffer[: len(states)]).to(exact)
-            log_probabilities = torch.log_softmax(logits, -1, out=logits)
-            losses[rows] = -log_probabilities.gather(1, wanted_ids)[:, 0]
+            # One softmax serves loss and gradient. The highest probability can't underflow.
+            behind = logits.amax(1) - logits.gather(1, wanted_ids)[:, 0]
+            slopes = torch.softmax(logits, -1, out=logits)
+            losses[rows] = behind - slopes.amax(1).log()
             if not any(wanted):
                 continue
-            slopes = log_probabilities.exp_()
             slopes.scatter_(1, wanted_ids, slopes.gather(1, wanted_ids) - 1)
             if shares is not None:
                 slopes *= shares[rows, None]
