@@ -78,7 +78,7 @@ def test_recomputed_activations_give_the_same_gradients_under_dropout(kind):
     for _ in range(2):
         torch.manual_seed(1)
         found.append(gradients(objective(batch_of(rows))["loss"], model))
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
     assert len(calls) == 1 + 2
     torch.testing.assert_close(*found, rtol=0, atol=0)
 

@@ -83,7 +83,7 @@ def test_recomputed_activations_give_the_same_gradients_under_dropout():
         torch.manual_seed(1)
         found.append(gradients(objective(batch)["loss"], vae))
         for half in (vae.encoder, vae.decoder):
-            half.gradient_checkpointing_enable()
+            half.activation_checkpointing_enable()
     assert len(calls) == 1 + 2
     torch.testing.assert_close(*found, rtol=0, atol=0)
 

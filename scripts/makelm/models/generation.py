@@ -17,6 +17,7 @@ from makelm.data.instructions.sft_examples import turn_end_ids
 from makelm.errors import UserError
 from makelm.models import gpt
 from makelm.models.folders import HfModel
+from makelm.models.products import fast_products
 from makelm.models.t5_decoding import T5Decoder
 from makelm.models.text_models import TextModel, model_input
 
@@ -42,7 +43,7 @@ def generate_answers(
     ends, answers = end_ids(text_model), [""] * len(prompts)
     is_slow = model.device.type == "cpu" and not codec.has_encoder
     budget = _CAUSAL_TOKENS_ON_CPU if is_slow else _TOKENS_PER_BATCH
-    with torch.no_grad():
+    with torch.no_grad(), fast_products():
         for rows in _batches([len(one) + max_new_tokens for one in prompts], budget, max_rows):
             batch = [prompts[row] for row in rows]
             if sampling or not has_own_loop(model.config):

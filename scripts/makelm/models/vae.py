@@ -41,9 +41,9 @@ class SentenceVae(nn.Module):
         """The longest sentence, with its markers, for the encoder and for the decoder."""
         return self.encoder.config.max_position_embeddings, self.decoder.config.n_positions
 
-    def gradient_checkpointing_enable(self, *arguments: Any, **options: Any) -> None:
+    def activation_checkpointing_enable(self, *arguments: Any, **options: Any) -> None:
         for half in (self.encoder, self.decoder):
-            half.gradient_checkpointing_enable(*arguments, **options)
+            half.activation_checkpointing_enable(*arguments, **options)
 
     def encode(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """The posterior's mean and log-variance, in fp32."""

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from makelm.errors import UserError
+from makelm.models.products import fast_products
 from makelm.store.context import StepContext
 from makelm.study.training import Precision, Training
 from makelm.training.objective import Batch, Feed, Objective, Tensors
@@ -100,7 +101,8 @@ class Engine:
         """One update on a global batch. Returns the objective's sums, `targets` and `tokens`."""
         parts, ahead = self._parts(samples), self._prefetcher
         batches = ahead.take(parts, collate) if ahead else [collate(part) for part in parts]
-        sums = self._accumulate(batches, len(samples))
+        with fast_products():
+            sums = self._accumulate(batches, len(samples))
         self._step(learning_rate)
         if ahead:
             ahead.rest()  # Between updates, hooks may use the feed.
@@ -117,7 +119,7 @@ class Engine:
         """The objective's outputs `names`, a row for each sample, without dropout or gradients."""
         was_training = self.objective.training
         self.objective.eval()
-        with torch.no_grad():
+        with torch.no_grad(), fast_products():
             parts = self._evaluate(samples, collate, names, batch_size)
         self.objective.train(was_training)
         return {name: torch.cat([part[name] for part in parts]).cpu() for name in names}
@@ -223,4 +225,4 @@ def _checkpoint_activations(objective: Objective) -> None:
         cure = "Remove 'activation_checkpointing' from the profile's resources."
         raise UserError(f"{type(objective.model).__name__} can't checkpoint activations. {cure}")
     for model in models:
-        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        model.activation_checkpointing_enable()

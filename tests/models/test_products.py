@@ -1,0 +1,59 @@
+import pytest
+import torch
+
+from makelm.models import products
+from makelm.models.products import fast_products, has_fast_products, keeps_every_bit
+
+ZEN = {"cpu_name": "AMD EPYC", "avx512_bf16": True, "amx_tile": False}
+
+
+@pytest.mark.parametrize("shape", [(3, 64, 40), (300, 256, 1024), (64, 4100, 96)])
+def test_products_and_their_gradients_are_as_exact_as_fp32(shape):
+    rows, inner, columns = shape
+    torch.manual_seed(0)
+    given = torch.randn(2, rows, inner), torch.randn(columns, inner), torch.randn(columns)
+
+    def outputs(dtype):
+        leaves = [tensor.to(dtype).requires_grad_() for tensor in given]
+        values = torch.nn.functional.linear(*leaves)
+        mixed = values.mT @ values
+        return values, mixed, *torch.autograd.grad(mixed.square().sum(), leaves)
+
+    with fast_products():
+        got = outputs(torch.float32)
+    for value, exact in zip(got, outputs(torch.float64), strict=True):
+        # Rounding the factors to bf16 would give 2e-3.
+        assert (value - exact).norm() < 1e-5 * exact.norm()
+
+
+def test_the_probe_notices_products_that_round():
+    assert keeps_every_bit()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert not keeps_every_bit()
+
+
+@pytest.mark.parametrize(
+    ("differences", "is_exact", "expected"),
+    [
+        ({}, True, True),
+        ({}, False, False),
+        ({"amx_tile": True}, True, False),
+        ({"avx512_bf16": False}, True, False),
+        ({"cpu_name": "Intel Xeon"}, True, False),
+    ],
+)
+def test_only_cpus_that_never_round_get_them(monkeypatch, differences, is_exact, expected):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: ZEN | differences)
+    monkeypatch.setattr(products, "keeps_every_bit", lambda: is_exact)
+    assert has_fast_products.__wrapped__() is expected
+
+
+def test_torchs_setting_is_put_back(monkeypatch):
+    monkeypatch.setattr(products, "has_fast_products", lambda: True)
+    settings = torch.backends.mkldnn.matmul
+    before = settings.fp32_precision
+    with pytest.raises(ZeroDivisionError), fast_products():
+        assert settings.fp32_precision == "bf16"
+        raise ZeroDivisionError
+    assert settings.fp32_precision == before
+    assert torch.get_float32_matmul_precision() == "highest"
