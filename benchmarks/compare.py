@@ -4,6 +4,7 @@ import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from statistics import median
 from typing import Any, TypeVar
 
@@ -48,6 +49,13 @@ def compare(
     return outcomes
 
 
+def also_with_fast_products(name: str, peer: Contender) -> dict[str, Contender]:
+    """The peer and, on a CPU where makelm takes oneDNN's products, the peer with those too."""
+    if not in_fresh_process(_has_fast_products):
+        return {name: peer}
+    return {name: peer, f"{name}, given oneDNN's products": partial(_with_fast_products, peer)}
+
+
 def note(text: str) -> None:
     print(f"  {text}", flush=True)
 
@@ -58,6 +66,19 @@ def require_same(outcomes: dict[str, list[Outcome]], what: str) -> None:
         if any(outcome.evidence != expected for outcome in rounds):
             raise SystemExit(f"The {what} of {name} differ from those of makelm's first round.")
     note(f"identical {what}")
+
+
+def _has_fast_products() -> bool:
+    from makelm.models.products import has_fast_products
+
+    return has_fast_products()
+
+
+def _with_fast_products(peer: Contender) -> Outcome:
+    from makelm.models.products import fast_products
+
+    with fast_products():
+        return peer()
 
 
 def _figure(value: float) -> str:

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.bench import Bench
-from benchmarks.compare import Outcome, compare, note, require_same
+from benchmarks.compare import Outcome, also_with_fast_products, compare, note, require_same
 from makelm.data.download.hub_model import locate_model
 from makelm.data.instructions.ni_instances import items_of, read_tasks
 from makelm.data.instructions.ni_prompts import make_prompt
@@ -23,10 +23,9 @@ PEER_BATCH_SIZE, SORTED_BATCH_SIZE = 2, 8
 def run(bench: Bench) -> None:
     folder = locate_model(MODEL)
     prompts = _prompts(bench.need("natural-instructions"), folder)
-    peers = {
-        "generate, batch 2 in file order": partial(_time_generate, folder, prompts),
-        "generate, batch 8 by length": partial(_time_generate, folder, prompts, by_length=True),
-    }
+    peer = partial(_time_generate, folder, prompts)
+    peers = also_with_fast_products("generate, batch 2 in file order", peer)
+    peers["generate, batch 8 by length"] = partial(peer, by_length=True)
     ours = partial(_time_makelm, folder, prompts)
     require_same(compare("NI generation", "prompts/s", ours, peers, bench.rounds), "texts")
 

@@ -24,7 +24,7 @@ rule trivial:
 
 def run(bench: Bench) -> None:
     where = [f"CONFIG={_study(bench, _TRIALS)}", f"WORKDIR={bench.folder / 'work'}"]
-    make = ["make", "--directory", str(assets_folder()), "all", *where]
+    make = ["make", "--directory", str(assets_folder()), "all", *where, "ARGS="]
     (bench.folder / "Snakefile").write_text(_SNAKEFILE)
     snakemake = [sys.executable, "-m", "snakemake", "--cores", "2"]
     for command in (make, snakemake):

@@ -9,7 +9,7 @@ from statistics import median
 from typing import Any
 
 from benchmarks.bench import Bench
-from benchmarks.compare import OURS, Outcome, compare, note
+from benchmarks.compare import OURS, Outcome, also_with_fast_products, compare, note
 from makelm.environment import keep_freed_memory
 from makelm.store.execute import Executor
 from makelm.store.store import Store
@@ -64,7 +64,8 @@ def compare_training(bench: Bench, title: str, job: Job) -> None:
     store = Store(bench.folder)
     step = _prepare(bench, store, job)
     ours, peer = (partial(timer, store, step, job) for timer in (_time_makelm, _time_trainer))
-    outcomes = compare(title, "tokens/s", ours, {"Trainer": peer}, bench.rounds)
+    peers = {"Trainer": peer} if job.resources.gpus else also_with_fast_products("Trainer", peer)
+    outcomes = compare(title, "tokens/s", ours, peers, bench.rounds)
     reached, peak = (
         median(side) for side in zip(*(o.evidence for o in outcomes[OURS]), strict=True)
     )
@@ -119,6 +120,8 @@ def _gemm_peak() -> float:
     """The best that torch's fp32 matrix product reaches here, at any of several sizes."""
     import torch
 
+    from makelm.models.products import fast_products
+
     def rate(size: int) -> float:
         left, right, product = torch.randn(3, size, size)
         started = time.process_time()
@@ -126,7 +129,8 @@ def _gemm_peak() -> float:
             torch.mm(left, right, out=product)
         return 2 * size**3 * repeats / (time.process_time() - started)
 
-    return max(rate(size) for size in (512, 1024, 2048) for _ in range(3))
+    with fast_products():
+        return max(rate(size) for size in (512, 1024, 2048) for _ in range(3))
 
 
 def _time_trainer(store: Store, step: Step, job: Job) -> Outcome:
