@@ -116,6 +116,7 @@ def run_together(folder, num_ranks, runs):
         env=environment(PATH=""), capture_output=True, text=True,
     )  # fmt: skip
     assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
+    assert "find_unused_parameters" not in done.stderr
 
 
 def _run(executor, step, pause_after):
