@@ -133,8 +133,10 @@ class Entry:
     def scored_cells(self, model: type[S]) -> list[Cell[S]]:
         """Each arm's one cell, for an entry that scores models as they are."""
         if self.grid:
-            message = "nothing is trained here, so nothing is selected. Use 'matrix'."
-            raise self.document.error((*self.address, "grid"), message)
+            reason = "nothing is trained here, so nothing is selected"
+            raise self.document.error(
+                (*self.address, "grid"), f"{reason}. Compare settings under 'matrix'."
+            )
         return [cell for (cell,) in self.arms(model)]
 
     def cells(self, model: type[S], arm: Labels) -> list[Cell[S]]:
