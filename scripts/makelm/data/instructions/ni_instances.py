@@ -118,7 +118,7 @@ def _read_object(path: Path) -> dict[str, Any]:
         ) from None
     except RecursionError:
         content = None
-    given = content if isinstance(content, dict) else {}
+    given: dict[str, Any] = content if isinstance(content, dict) else {}
     # Most keys are optional, so one that is spelled otherwise would be missed without a word.
     about = {_KEYS.get(plain_name(key), key): value for key, value in given.items()}
     if len(about) < len(given):

@@ -71,7 +71,9 @@ def _lines(path: Path, items: Sequence[Item]) -> Iterator[tuple[str, str, str]]:
             cure = "Put quotes around a text that holds the separator."
             raise UserError(f"{table.place(number)}: it has more cells than the header. {cure}")
         named = zip(header, map(str.strip, cells) if is_delimited else cells, strict=False)
-        fields = {name.strip().lower(): cell for name, cell in named if cell is not None}
+        fields: dict[str, Any] = {
+            name.strip().lower(): cell for name, cell in named if cell is not None
+        }
         instance = fields["instance"] if isinstance(fields.get("instance"), dict) else {}
         name, prediction = instance.get("id", fields.get("id")), fields.get("prediction")
         if name is None and "task" in fields and "output" in instance:
