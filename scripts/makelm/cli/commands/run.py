@@ -1,6 +1,8 @@
 """`makelm run`: builds a study through Snakemake."""
 
 import argparse
+import atexit
+import gc
 import json
 import logging
 import os
@@ -27,6 +29,9 @@ def register(commands: "Commands") -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    # Modules and the plan live to the end, so searching them for garbage only delays each run.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     from makelm.launch.launch import make_workdir
     from makelm.launch.profile import find_profile
 
