@@ -16,7 +16,9 @@ from makelm.data.megatron import MegatronReader
 from makelm.data.tokenizer_files import load_tokenizer
 
 TOKENIZERS = {"BERT": "google-bert/bert-base-uncased", "GPT-2": "openai-community/gpt2"}
-_MEGABYTES, _REPEATS = 50, 8
+_MEGABYTES = 50
+# Each worker meets each word once, which takes a second that no worker can share.
+_REPEATS = 32
 
 
 def run(bench: Bench) -> None:
@@ -31,7 +33,8 @@ def run(bench: Bench) -> None:
         outcomes = compare(f"tokenizing, {name}", "MB/s", ours, {"datatrove": peer}, bench.rounds)
         require_same(outcomes, "ids")
     repeated = bench.folder / "repeated.jsonl"
-    repeated.write_bytes(corpus.read_bytes() * _REPEATS)
+    with repeated.open("wb") as file:
+        file.writelines([corpus.read_bytes()] * _REPEATS)
     two, one = (partial(_time_makelm, repeated, folder, workers, wall=True) for workers in (2, 1))
     outcomes = compare("tokenizing, 2 workers", "MB/s", two, {"1 worker": one}, bench.rounds)
     require_same(outcomes, "ids")
