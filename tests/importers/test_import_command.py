@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from contextlib import suppress
 
 import pytest
@@ -173,6 +174,16 @@ def test_edited_output_is_replaced_only_when_asked(tmp_path, capsys):
     assert profile.read_text() == "mine" and not (tmp_path / "config.yaml").exists()
     assert run_import(file, tmp_path, "--force") == 0
     assert profile.read_text() == fresh
+
+
+def test_the_printed_next_step_leads_to_the_study_and_its_profile(
+    tmp_path, monkeypatch, caplog, capsys
+):
+    assert run_import(JOBS / "philly.json", tmp_path / "my job") == 0
+    _, folder, _, _, *words = shlex.split(caplog.text.partition("Next: ")[2])
+    monkeypatch.chdir(folder)
+    assert main(words) == 2
+    assert "replace each FILL_IN" in capsys.readouterr().err
 
 
 def test_the_job_file_itself_is_never_replaced(tmp_path):

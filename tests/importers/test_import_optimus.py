@@ -54,6 +54,11 @@ def test_other_starts_and_budgets(tmp_path):
     assert list(result.study["pretrain"]["optimus"]["model"]) == ["checkpoint"]
 
 
+def test_a_lost_checkpoint_is_asked_for_with_a_name_that_a_study_accepts(tmp_path):
+    result = imported(tmp_path, "philly.json", "--fp16", "--decoder_model_name_or_path /old/gpt")
+    assert "usually hf://openai-community/gpt2 (was /old/gpt)" in result.section("To fill in")
+
+
 def test_scoring_alone_trains_nothing(tmp_path):
     result = imported(tmp_path, "philly.json", "--do_train", "")
     assert "pretrain" not in result.study and list(result.study["datasets"]) == ["Snli_eval"]

@@ -42,12 +42,15 @@ def find_model(job: Conversion, old: Value[str], wanted: str) -> Value[str]:
     is_path = not _HUB_NAME.fullmatch(name) or _FOLDER_NAME.fullmatch(name)
     if is_path or (old.given and job.find(name, suffixes=("/.",))):
         return job.path(old, wanted)
-    if "/" not in name:
-        namespace = next((to for start, to in _NAMESPACES.items() if name.startswith(start)), None)
-        if namespace is None:
-            return to_fill_in(wanted, old)
-        name = f"{namespace}/{name}"
-    return derived(f"hf://{name}", old)
+    return derived(on_hub, old) if (on_hub := hub_name(name)) else to_fill_in(wanted, old)
+
+
+def hub_name(name: str) -> str | None:
+    """The model as a study names it, or None if its namespace is unknown."""
+    if "/" in name:
+        return f"hf://{name}"
+    namespace = next((to for start, to in _NAMESPACES.items() if name.startswith(start)), None)
+    return namespace and f"hf://{namespace}/{name}"
 
 
 def put_hub_dataset(job: Conversion, dataset: Section, old: Value[tuple[str, str]]) -> None:

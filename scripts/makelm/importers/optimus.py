@@ -1,7 +1,7 @@
 """The flags of Optimus's training scripts, with their defaults."""
 
 from makelm.importers.conversion import STORE, Conversion, Section, to_fill_in
-from makelm.importers.hub_names import find_model
+from makelm.importers.hub_names import find_model, hub_name
 from makelm.importers.options import Options, Value, derived
 from makelm.importers.trainer_flags import carry_adam, carry_trainer
 from makelm.importers.values import count, integer, number, one_of, path, switch, text
@@ -121,7 +121,7 @@ def _carry_model(job: Conversion, flags: Options, entry: Section) -> None:
     for half, (kind, usual) in _HALVES.items():
         given_kind = flags.get(f"--{half}_model_type", one_of(kind))
         old = flags.get_or(f"--{half}_model_name_or_path", path, usual)
-        found = find_model(job, old, f"a folder or hf:// name of the {half}, usually {usual}")
+        found = find_model(job, old, f"the {half}'s folder or hub name, usually {hub_name(usual)}")
         if from_scratch:
             entry.put("tokenizer" if half == "encoder" else "decoder_tokenizer", found, given_kind)
         else:

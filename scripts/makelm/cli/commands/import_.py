@@ -45,8 +45,8 @@ def import_job(arguments: argparse.Namespace) -> None:
     write_import(job, folder, force=arguments.force)
     print(summary(job), flush=True)
     log.info(
-        "Imported %s. %s lists every setting. Next: makelm plan %s --profile %s",
+        "Imported %s. %s lists every setting.\nNext: cd %s && makelm plan --profile profile",
         job.tool,
         folder / ACCOUNT,
-        *(shlex.quote(str(folder / name)) for name in ("config.yaml", "profile")),
+        shlex.quote(str(folder)),
     )
