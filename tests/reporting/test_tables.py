@@ -146,6 +146,37 @@ def test_hyperparameters_are_selected_on_the_mean_and_an_edge_is_noted(tmp_path)
     assert "(highest learning_rate): a better one" in (results / "report.html").read_text()
 
 
+def test_neither_a_tie_nor_a_task_of_ones_own_draws_a_warning(tmp_path):
+    (rows := tmp_path / "rows.csv").write_text("text,label\nFine.,good\nDull.,bad\n")
+    own = {"reviews": {"train": str(rows), "validation": str(rows)}}
+    glue = tiny_glue(
+        tasks=["sst2", "reviews"], custom_tasks=own, grid={"learning_rate": [1e-4, 2e-4]}
+    )
+    project = Project(
+        tmp_path, pretrain={"bert": tiny_bert()}, finetune={"glue": glue}, report={"plots": False}
+    )
+    results = report(
+        project, lambda run: anything(run) if run.entry == "bert" else classified(run, 40)
+    )
+    text = (results / "glue.md").read_text()
+    assert "Not the official set (SST-2 validation)," in text
+    assert "Chosen for" in text and "edge" not in text
+
+
+def test_the_summary_counts_the_warnings_that_it_has_no_room_for(tmp_path):
+    def make_up(run):
+        made = anything(run)
+        made.result["warnings"] = [f"Trouble {number}." for number in range(6)]
+        return made
+
+    results = report(
+        Project(tmp_path, pretrain={"bert": tiny_bert()}, report={"plots": False}), make_up
+    )
+    summary = (results / "summary.txt").read_text()
+    assert summary.count("Trouble") == 4 and "and 2 more notes in bert.md" in summary
+    assert (results / "bert.md").read_text().count("Trouble") == 6
+
+
 def test_an_unfinished_grid_shows_no_score(tmp_path):
     glue = tiny_glue(grid={"learning_rate": [1e-4, 2e-4]})
     project = Project(tmp_path, pretrain={"bert": tiny_bert()}, finetune={"glue": glue})

@@ -13,6 +13,8 @@ from makelm.reporting.wording import counted, first_few, seed_title, task_title
 from makelm.study.glue_tasks import TASKS
 from makelm.study.runs import describe
 
+_MAX_OF_A_KIND = 4
+
 
 class Note(NamedTuple):
     text: str
@@ -20,6 +22,8 @@ class Note(NamedTuple):
     """Whether the summary in the terminal has it too."""
     for_paper: bool = True
     """Whether the Markdown and LaTeX tables have it too."""
+    is_overflow: bool = False
+    """Whether the terminal only counts it, having shown enough of its kind."""
 
 
 def score_notes(built: EntryTable, sweeps: Sequence[Sweep]) -> list[Note]:
@@ -80,7 +84,8 @@ def _on_data(built: EntryTable) -> Iterator[Note]:
         for score in cell.scores if cell.column.metric != AVERAGE else ():
             place = f"{task_title(cell.column.task)} {score['split']}".strip()
             sizes[place].add(score["examples"])
-            official[place].add(score.get("official"))
+            if not _is_custom(built, cell.column.task):
+                official[place].add(score.get("official"))
     if sizes:
         listed = [
             f"{place} ({' or '.join(f'{size:,}' for size in sorted(counts))} examples)"
@@ -90,11 +95,13 @@ def _on_data(built: EntryTable) -> Iterator[Note]:
     if whole := [place for place, flags in official.items() if flags == {True}]:
         yield Note(f"The full official set: {', '.join(whole)}.", essential=False)
     if partial := [place for place, flags in official.items() if False in flags]:
-        yield Note(f"Not the official set; compares with nothing published: {', '.join(partial)}.")
+        places = ", ".join(partial)
+        yield Note(f"Not the official set ({places}), so don't compare with published scores.")
     if subsets := _distinct(
         task_title(one.run.task)
         for cell in built.cells
         for one in cell.outcomes
+        if not _is_custom(built, one.run.task)
         if one.manifest and one.manifest.result.get("official_train") is False
     ):
         yield Note(f"Not tuned on the full official training set: {', '.join(subsets)}.", False)
@@ -114,6 +121,11 @@ def _on_data(built: EntryTable) -> Iterator[Note]:
         yield Note(SOURCE)
 
 
+def _is_custom(built: EntryTable, task: str) -> bool:
+    """A user's own task has no official set to fall short of."""
+    return built.table.family == "glue" and task not in TASKS
+
+
 def _on_selection(built: EntryTable, sweeps: Sequence[Sweep]) -> Iterator[Note]:
     decided = [sweep for sweep in sweeps if sweep.chosen]
     if not sweeps and built.table.section != "evaluate":
@@ -123,7 +135,9 @@ def _on_selection(built: EntryTable, sweeps: Sequence[Sweep]) -> Iterator[Note]:
     for index, sweep in enumerate(decided):
         edge = f" At the grid's edge ({', '.join(sweep.edges)})." if sweep.edges else ""
         chosen = describe(sweep.chosen or {})
-        yield Note(f"Chosen for {sweep.title}: {chosen}.{edge}", essential=index < 4)
+        yield Note(
+            f"Chosen for {sweep.title}: {chosen}.{edge}", is_overflow=index >= _MAX_OF_A_KIND
+        )
 
 
 def _selected_on(built: EntryTable, sweep: Sweep) -> str:
@@ -164,7 +178,7 @@ def _warnings(built: EntryTable) -> Iterator[Note]:
                     rows[warning][built.short_name(row)] = None
     for index, (warning, names) in enumerate(rows.items()):
         who = "" if len(names) == len(built.rows) else f"{first_few(list(names), 3)}: "
-        yield Note(who + warning, essential=index < 4)
+        yield Note(who + warning, is_overflow=index >= _MAX_OF_A_KIND)
 
 
 def _distinct(items: Iterable[str]) -> list[str]:

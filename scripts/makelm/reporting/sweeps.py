@@ -39,7 +39,9 @@ class Sweep:
     @property
     def edges(self) -> list[str]:
         """Where a better value may lie beyond the grid. Nothing lies below zero."""
-        edges = []
+        edges: list[str] = []
+        if len({cell.estimate and cell.estimate.value for _, cell in self.cells}) == 1:
+            return edges  # The first cell wins a tie, which says nothing of what lies beyond.
         for axis, level in (self.chosen or {}).items():
             levels = self.levels(axis)
             if (

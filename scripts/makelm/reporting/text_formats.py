@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from makelm.reporting.sheets import Sheet
+from makelm.reporting.wording import counted
 
 TERMINAL_WIDTH = 100
 _MAX_SUMMARY_LINES = 16
@@ -48,10 +49,12 @@ def to_summary(entry: str, sheets: Sequence[Sheet]) -> str:
             lines += [f"  {'  '.join(line)}".rstrip() for line in padded]
         if hidden := len(sheet.lines) - len(shown.lines):
             lines.append(f"  and {hidden} more rows in {entry}.md")
-        for note in (note for note in sheet.notes if note.essential):
+        for note in (note for note in sheet.notes if note.essential and not note.is_overflow):
             lines += textwrap.wrap(
                 one_line(note.text), TERMINAL_WIDTH, initial_indent="  - ", subsequent_indent="    "
             )
+        if hidden := sum(note.is_overflow for note in sheet.notes):
+            lines.append(f"  and {counted(hidden, 'more note')} in {entry}.md")
         lines.append("")
     return "\n".join(lines)
 
