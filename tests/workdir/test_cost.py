@@ -176,7 +176,7 @@ def test_a_budget_in_hours_costs_its_hours_on_every_device(project):
 def test_what_cannot_be_estimated_is_said_and_never_counted_as_free(project, makelm):
     project.study["finetune"]["glue"]["models"] = ["hf://acme/large", str(project.model("bert"))]
     text = makelm("plan", project.save())
-    assert "Left out: 2 steps, since hf://acme/large is not downloaded yet" in text
+    assert "Not counted: 2 steps, since hf://acme/large is not downloaded yet" in text
     assert "--until download_model" in text
     hours = [trial.device_hours for trial in estimates(project, "finetune")]
     assert hours[:2] == [None, None] and all(hours[2:])

@@ -43,12 +43,13 @@ class Total:
             if hours >= 2:
                 parts.append(f"{hours:,.{int(hours < 100)}f} {unit}")
             elif hours:
-                parts.append(f"{hours:.2g} {unit} ({format_duration(3600 * hours)})")
+                amount = f"{hours:.2g}" if hours >= 0.01 else "under 0.01"
+                parts.append(f"{amount} {unit} ({format_duration(3600 * hours)})")
         parts += [f"{format_bytes(self.disk_bytes)} of disk"] if self.disk_bytes else []
         text = ", ".join(parts)
-        if self.unestimated_steps:
-            return f"{text}, without {_steps(self.unestimated_steps)}" if text else "cost unknown"
-        return text
+        if not self.unestimated_steps:
+            return text
+        return f"{text}, not counting {_steps(self.unestimated_steps)}" if text else "cost unknown"
 
 
 def describe_cost(cost: Cost, free_bytes: int) -> list[str]:
@@ -67,7 +68,7 @@ def describe_cost(cost: Cost, free_bytes: int) -> list[str]:
     lines += _first([f"Speed {basis}." for basis, _ in hours.most_common()])
     lines += _first([f"Assumed: {assumption}." for assumption in cost.assumptions])
     unknown = Counter(step.basis for step in steps if step.disk_bytes is None)
-    lines += _first([f"Left out: {_steps(n)}, since {why}." for why, n in unknown.most_common()])
+    lines += _first([f"Not counted: {_steps(n)}, since {why}." for why, n in unknown.most_common()])
     if any(step.device_hours is None and step.basis.endswith(NOT_FETCHED) for step in steps):
         rules = "download_model download_dataset download_url"
         lines.append(f"  To fetch inputs first, add to `makelm run`: -- --until {rules}")

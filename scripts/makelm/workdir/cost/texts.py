@@ -82,7 +82,7 @@ class Texts:
         if node.local:
             return Text(0, 0)
         note = (
-            f"GLUE's official sizes, at {_TOKENS_PER_EXAMPLE} tokens an example, until it is read"
+            f"GLUE's official sizes, at {_TOKENS_PER_EXAMPLE} tokens an example, for unread tasks"
         )
         if node.settings.get("task") not in ALL_TASKS:
             raise Unknown(f"{node.name} has not been read yet")

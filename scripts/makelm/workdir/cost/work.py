@@ -164,7 +164,7 @@ class WorkCounter:
 
     def _task(self, node: Node) -> Work:
         if not node.local:
-            raise Unknown("its files are yet to be read")
+            raise Unknown("a downloaded task's size is known only once it is read")
         return Work(sum(self._texts.unread(node, r).tokens for r in node.local) * BYTES_PER_TOKEN)
 
     def _glue_scoring(self, node: Node) -> Work:
