@@ -124,7 +124,8 @@ def test_otlp_over_http_the_console_and_none(tmp_path, capfd):
     diverged, paused = (span.status for span in receiver.spans())
     assert (diverged.code, paused.code) == (paused.STATUS_CODE_ERROR, paused.STATUS_CODE_OK)
     assert not receiver.metrics() and not receiver.logs()
-    assert capfd.readouterr().out.count('"body": "half way"') == 2
+    printed = [json.loads(line) for line in capfd.readouterr().out.splitlines()]
+    assert [record["body"] for record in printed].count("half way") == 2
 
 
 def test_a_resumed_run_has_one_curve_in_tensorboard(tmp_path):

@@ -89,13 +89,18 @@ class Telemetry(Tracker):
 def _exporter(settings: dict[str, Any], signal: str) -> Any:
     console, module, name = _EXPORTERS[signal]
     if settings[signal] != "otlp":
-        return console() if settings[signal] == "console" else None
+        return console(formatter=_as_line) if settings[signal] == "console" else None
     endpoint, protocol = settings["endpoint"], _protocol(settings)
     if endpoint and protocol == "http":
         endpoint = f"{endpoint.rstrip('/')}/v1/{signal}"
     exporters = importlib.import_module(f"opentelemetry.exporter.otlp.proto.{protocol}.{module}")
     timeout = None if "OTEL_EXPORTER_OTLP_TIMEOUT" in os.environ else _TIMEOUT_SECONDS
     return getattr(exporters, name)(endpoint=endpoint, timeout=timeout)
+
+
+def _as_line(record: Any) -> str:
+    # Indented, one export of the gauges would take hundreds of lines of the job's log.
+    return f"{record.to_json(indent=None)}\n"
 
 
 def _protocol(settings: dict[str, Any]) -> str:
