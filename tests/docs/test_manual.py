@@ -43,6 +43,9 @@ def folder(tmp_path_factory):
     data = folder / "data"
     write_corpus(data / "wikipedia" / "text.txt")
     write_corpus(data / "captions.txt")
+    (data / "reviews").mkdir()
+    for split in ("train", "dev"):
+        (data / "reviews" / f"{split}.csv").write_text("text,label\nFine.,good\nDull.,bad\n")
     with write_megatron(data / "codeparrot_content_document", "uint16") as writer:
         writer.add(np.arange(3))
     model = load_tokenizer(trained_tokenizer(folder / "tokenizer", "bpe")).backend.model
