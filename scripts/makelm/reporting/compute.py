@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from makelm.reporting.findings import Findings
 from makelm.reporting.protocol import Note
 from makelm.reporting.sheets import Sheet
-from makelm.sizes import format_bytes, format_count
 from makelm.store.manifest import Manifest
 from makelm.study.resources import Resources
 from makelm.study.steps import Stored
-from makelm.units import format_duration
+from makelm.units import format_bytes, format_count, format_duration
 
 _HEADINGS = ["work", "steps", "time", "core-hours", "GPU-hours", "tokens", "FLOPs", "disk"]
 _SHARED_WORK = {"download": "downloads", "preprocess": "preprocessing"}

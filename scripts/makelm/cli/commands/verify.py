@@ -6,7 +6,7 @@ import time
 from typing import TYPE_CHECKING
 
 from makelm.cli import options
-from makelm.sizes import format_bytes
+from makelm.units import format_bytes
 
 if TYPE_CHECKING:
     from makelm.cli.main import Commands

@@ -22,7 +22,7 @@ from makelm.reporting.plots.charts import Chart, DotChart, LineChart
 from makelm.reporting.sweeps import Sweep
 from makelm.reporting.text_formats import one_line
 from makelm.reporting.wording import format_number
-from makelm.sizes import format_count
+from makelm.units import format_count
 
 # Okabe and Ito's colours, which the colour-blind can tell apart, then Tol's.
 _COLOURS = (

@@ -10,10 +10,10 @@ from itertools import islice
 from statistics import median
 from typing import Any
 
-from makelm.sizes import format_count
 from makelm.store.store import HISTORY
 from makelm.study.flops import peak_tflops
 from makelm.study.resources import Resources
+from makelm.units import format_count
 from makelm.workdir.cost.nodes import UNUSABLE, Node
 from makelm.workdir.cost.work import Work, WorkCounter
 

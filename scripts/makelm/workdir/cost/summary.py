@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from makelm.sizes import format_bytes, format_count
-from makelm.units import format_duration
+from makelm.units import format_bytes, format_count, format_duration
 from makelm.workdir.cost.estimate import Cost, Estimate
 from makelm.workdir.cost.nodes import NOT_FETCHED
 
