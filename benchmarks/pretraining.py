@@ -70,7 +70,8 @@ def compare_training(bench: Bench, title: str, job: Job) -> None:
         median(side) for side in zip(*(o.evidence for o in outcomes[OURS]), strict=True)
     )
     kind = "the maker's peak" if job.resources.gpus else "the measured GEMM peak"
-    note(f"{reached / 1e9:,.1f} GFLOP/s, {reached / peak:.0%} of {kind} of {peak / 1e9:,.1f}")
+    share = f"{reached / peak:.0%} of {kind} of {peak / 1e9:,.1f}" if peak else f"{kind} unknown"
+    note(f"{reached / 1e9:,.1f} GFLOP/s, {share}")
 
 
 def _prepare(bench: Bench, store: Store, job: Job) -> Step:
@@ -112,7 +113,7 @@ def _time_makelm(store: Store, step: Step, job: Job) -> Outcome:
     store.retire(step.output())
     Executor(store, job.resources).run(step)
     measured, rate = store.manifest(step.output()).measurements, clock.tokens_per_second()
-    peak = measured["peak_tflops"] * 1e12 if job.resources.gpus else _gemm_peak()
+    peak = measured.get("peak_tflops", 0) * 1e12 if job.resources.gpus else _gemm_peak()
     return Outcome(rate, (rate * measured["model_flops_per_token"], peak))
 
 
