@@ -3,6 +3,7 @@
 import functools
 import os
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -45,7 +46,7 @@ def _use_up_warning(host_group: Any) -> None:
     )
     stderr = os.dup(2)
     try:
-        with open(os.devnull, "wb") as nowhere:
+        with Path(os.devnull).open("wb") as nowhere:
             os.dup2(nowhere.fileno(), 2)
         output = dummy(torch.ones(1))
     finally:
