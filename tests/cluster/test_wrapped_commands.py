@@ -145,5 +145,5 @@ def test_the_digest_is_the_images(container, cache):
 
 
 def test_an_image_that_podman_lacks_is_an_error(runtimes, cache):
-    with pytest.raises(UserError, match="make containers"):
+    with pytest.raises(UserError, match="makelm containers"):
         prepare(Container(runtime="podman", image="makelm-never-built"), cache)

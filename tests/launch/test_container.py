@@ -103,7 +103,7 @@ def test_a_variable_name_cannot_carry_shell(tmp_path):
         wrap(DOCKER, IMAGE, ["true"], folder=tmp_path, home=tmp_path, inherit=["A) x;;"])
 
 
-@pytest.mark.parametrize(("content", "message"), [(None, "make containers"), (b"", "is no SIF")])
+@pytest.mark.parametrize(("content", "message"), [(None, "makelm containers"), (b"", "is no SIF")])
 def test_a_missing_or_wrong_file_is_an_error(tmp_path, content, message):
     if content is not None:
         (tmp_path / "a.sif").write_bytes(content)

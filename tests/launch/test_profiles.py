@@ -49,6 +49,13 @@ def test_the_shipped_profiles_fit_a_study(plan, name, scheduler, runtime):
         assert shipped.image_home(container) == ROOT
 
 
+@pytest.mark.parametrize(("folder", "home"), [("profiles/slurm", "."), ("mine", "mine")])
+def test_a_copied_profile_keeps_its_image_out_of_the_installation(tmp_path, folder, home):
+    container = {"runtime": "apptainer", "image": "containers/new.sif"}
+    copied = read_profile(copy_profile("slurm", tmp_path / folder, container=container))
+    assert copied.image_home(copied.settings.container) == tmp_path / home
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
@@ -157,3 +164,4 @@ def test_the_doctor_names_everything_that_is_missing(tmp_path, monkeypatch, caps
         *("ok locks", "FAILED scheduler", "FAILED runtime", "FAILED image", "ok devices"),
         "skipped all-reduce",
     ]
+    assert "apptainer is not on PATH. Install it" in lines[2]

@@ -11,6 +11,7 @@ from makelm.errors import UserError
 from makelm.files import is_locked, locked
 from makelm.launch import cards
 from makelm.launch.errand import run_errand
+from makelm.launch.image_store import BUILD_COMMAND
 from makelm.launch.images import CHECKOUT, this_machine
 from makelm.launch.job_script import Task, setup_lines, task_lines
 from makelm.launch.launch import make_workdir
@@ -67,7 +68,12 @@ class Doctor:
         if self._profile.settings.login.image and self._profile.scheduler != "local":
             return f"{container.runtime}, on the compute nodes; --submit tries it"
         probe = "--version" if container.uses_sif else "info >/dev/null && $0 --version"
-        lines = [*setup_lines(self._profile.settings.setup), f"$0 {probe}"]
+        cure = "Install it, or load its module under `setup`."
+        lines = [
+            *setup_lines(self._profile.settings.setup),
+            f"command -v $0 >/dev/null || {{ echo $0 'is not on PATH. {cure}' >&2; exit 1; }}",
+            f"$0 {probe}",
+        ]
         return self._bash(lines, container.runtime).splitlines()[-1]
 
     def image(self) -> str:
@@ -80,7 +86,7 @@ class Doctor:
         task = Task("makelm.launch.image_contents", [], Resources())
         printed = self._run_here(task)
         if (CHECKOUT / _LOCK).exists() and not printed.endswith((CHECKOUT / _LOCK).read_text()):
-            raise UserError(f"{found}, holds other packages than {_LOCK}. Run `make containers`.")
+            raise UserError(f"{found}, holds other packages than {_LOCK}. Run {BUILD_COMMAND}.")
         return f"{found}; it starts, and holds the locked packages"
 
     def devices(self) -> str:

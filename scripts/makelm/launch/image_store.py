@@ -15,6 +15,7 @@ from makelm.launch.container import Container, Image
 
 log = logging.getLogger(__name__)
 
+BUILD_COMMAND = "`makelm containers --profile NAME`"
 # A SIF starts with a 32-byte launch line, 10 bytes of magic, 3 of version and 3 of architecture.
 _SIF_MAGIC, _SIF_MACHINE = slice(32, 41), slice(45, 47)
 _MACHINES = {"02": "x86_64", "04": "aarch64", "amd64": "x86_64", "arm64": "aarch64"}
@@ -34,12 +35,12 @@ def prepare(container: Container, cache: Path, relative_to: Path = Path()) -> Im
     if not sif.is_file():
         raise UserError(
             f"The image {sif} is missing, or is no file. Build it with "
-            "`make containers PROFILE=...`, or correct `container.image` in the profile."
+            f"{BUILD_COMMAND}, or correct `container.image` in the profile."
         )
     with sif.open("rb") as handle:
         header = handle.read(48).decode("latin-1")
     if header[_SIF_MAGIC] != "SIF_MAGIC":
-        raise UserError(f"{sif} is no SIF image. Build one with `make containers`.")
+        raise UserError(f"{sif} is no SIF image. Build one with {BUILD_COMMAND}.")
     return Image(str(sif), file_digest(sif, cache), _MACHINES.get(header[_SIF_MACHINE]))
 
 
@@ -91,7 +92,7 @@ def _engine_image(container: Container) -> Image:
         # A bare name is one of ours: a registry's image of that name would be a stranger's.
         if "/" not in reference or reference.startswith("localhost/"):
             raise UserError(
-                f"{container.runtime} has no image {reference}. Build it with `make containers`, "
+                f"{container.runtime} has no image {reference}. Build it with {BUILD_COMMAND}, "
                 "or give a full registry reference as `container.image` in the profile."
             ) from None
         log.info("Pulling %s", reference)

@@ -127,14 +127,15 @@ class Profile:
 
     def image_home(self, container: Container) -> Path:
         """Where a relative image path starts: at the profile, at the project that holds its
-        `profiles/`, or at the checkout. The first that has the file, or else its folder."""
-        homes = [assets_folder()]
-        if self.document:
-            folder = self.document.path.parent
-            homes[:0] = [folder, *folder.parents[1:2]][: 1 + (folder.parent.name == "profiles")]
-        image = Path(container.image)
-        found = (home for name in (image, image.parent) for home in homes if (home / name).exists())
-        return next(found, homes[0])
+        `profiles/`, or at the installation: the first that has the file. A new image goes
+        with the profile, since an installation may be read-only or be replaced."""
+        if not self.document:
+            return assets_folder()
+        folder, image = self.document.path.parent, Path(container.image)
+        own = [folder, folder.parents[1]] if folder.parent.name == "profiles" else [folder]
+        found = [home for home in (*own, assets_folder()) if (home / image).exists()]
+        found += [home for home in own if (home / image.parent).exists()]
+        return found[0] if found else own[-1]
 
     def error(self, address: Address, message: str) -> UserError:
         return self.document.error(address, message) if self.document else UserError(message)
