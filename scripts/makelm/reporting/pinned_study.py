@@ -1,10 +1,6 @@
 """Writes `results/study.yaml`: the study with every revision and checksum pinned."""
 
 import os
-import re
-from typing import Any
-
-import yaml
 
 from makelm.store.lock_file import read_pins
 from makelm.store.published import results_folder
@@ -12,30 +8,12 @@ from makelm.store.store import Store
 from makelm.study.builder import Outline
 from makelm.study.pins import revision_field
 from makelm.study.steps import Stored
+from makelm.study.yaml_writing import to_yaml
 
 _HEADER = """\
 # The study behind these results. To reproduce them: makelm run study.yaml --workdir EMPTY_FOLDER
 # Its relative paths start at pins.base, so this file can be copied anywhere.
 """
-# PyYAML leaves text such as 1e5 bare, which YAML 1.2 reads as a number.
-_LIKE_A_NUMBER = re.compile(r"[-+.\d][-+.\d_eE]*")
-
-
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-    def represent_text(self, text: str) -> yaml.ScalarNode:
-        style = '"' if _LIKE_A_NUMBER.fullmatch(text) else None
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
-
-    def represent_items(self, items: list[Any]) -> yaml.SequenceNode:
-        is_flat = not any(isinstance(item, dict | list) for item in items)
-        return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=is_flat)
-
-
-_Dumper.add_representer(str, _Dumper.represent_text)
-_Dumper.add_representer(list, _Dumper.represent_items)
 
 
 def pinned_study(outline: Outline, store: Store) -> str:
@@ -44,8 +22,7 @@ def pinned_study(outline: Outline, store: Store) -> str:
     pins["base"] = [pins["base"], os.path.relpath(pins["base"], results_folder(store.workdir))]
     pins["revisions"] = _revisions(outline, store)
     study = {**data, "pins": {name: value for name, value in pins.items() if value}}
-    text = yaml.dump(study, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
-    return f"{_HEADER}{_set_up(outline, store)}{text}"
+    return f"{_HEADER}{_set_up(outline, store)}{to_yaml(study, width=100)}"
 
 
 def _revisions(outline: Outline, store: Store) -> dict[str, str]:
