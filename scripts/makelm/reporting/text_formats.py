@@ -39,6 +39,12 @@ def one_line(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
 
 
+def shortened(text: str, length: int, dots: str = "…") -> str:
+    """One line, which loses its middle if it is too long."""
+    text, half = one_line(text), (length - len(dots)) // 2
+    return text if len(text) <= length else f"{text[:half]}{dots}{text[-half:]}"
+
+
 def to_summary(entry: str, sheets: Sequence[Sheet]) -> str:
     lines = []
     for sheet in map(_for_terminal, sheets):
@@ -65,15 +71,11 @@ def _for_terminal(sheet: Sheet) -> Sheet:
     same = [i for i in range(sheet.num_labels) if len({line[i] for line in sheet.lines}) == 1]
     shared = [f"{sheet.headings[i]}={rows[1][i]}" for i in same if rows[1][i] != sheet.title]
     headings, *lines = (
-        [_shortened(text) for i, text in enumerate(row) if i not in same] for row in rows
+        [shortened(text, _MAX_SUMMARY_TEXT, "...") for i, text in enumerate(row) if i not in same]
+        for row in rows
     )
     title = one_line(sheet.title + (f" ({', '.join(shared)})" if shared else ""))
     return Sheet(title, headings, lines, sheet.num_labels - len(same), sheet.notes)
-
-
-def _shortened(text: str) -> str:
-    text, half = one_line(text), _MAX_SUMMARY_TEXT // 2 - 2
-    return text if len(text) <= _MAX_SUMMARY_TEXT else f"{text[:half]}...{text[-half:]}"
 
 
 def _padded(rows: list[list[str]]) -> list[list[str]]:

@@ -20,7 +20,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from makelm.reporting.plots.charts import Chart, DotChart, LineChart
 from makelm.reporting.sweeps import Sweep
-from makelm.reporting.text_formats import one_line
+from makelm.reporting.text_formats import one_line, shortened
 from makelm.reporting.wording import format_number
 from makelm.units import format_count
 
@@ -97,7 +97,7 @@ def _lines(chart: LineChart, title: str) -> Any:
 
 
 def _dots(chart: DotChart, title: str) -> Any:
-    labels = [_shortened(name.replace("_", " "), 28) for name in chart.categories]
+    labels = [shortened(name.replace("_", " "), 28) for name in chart.categories]
     left = 0.2 + _CHARACTER_WIDTH * max(map(len, labels))
     height = max(0.6, 0.2 * len(labels))
     figure, axes = _frame(title, chart.series, left=left, height=height, has_markers=True)
@@ -115,7 +115,7 @@ def _dots(chart: DotChart, title: str) -> Any:
 
 def _heat_map(sweep: Sweep, title: str) -> Any:
     layout, colours = sweep.layout, matplotlib.colormaps["Blues"]
-    labels = [_shortened(name, 24) for name in layout.lines]
+    labels = [shortened(name, 24) for name in layout.lines]
     left = 0.35 + _CHARACTER_WIDTH * max(map(len, labels)) if layout.down else 0.15
     widest = max(8, *map(len, layout.headings))
     width = max(_WIDTH, left + 0.2 + len(layout.headings) * _CHARACTER_WIDTH * (widest + 1))
@@ -191,12 +191,7 @@ def _tick(value: float, _: object) -> str:
 
 
 def _wrapped(text: str, width: int) -> str:
-    return textwrap.fill(_shortened(text, 3 * width), width)
-
-
-def _shortened(text: str, length: int) -> str:
-    text, half = one_line(text), length // 2 - 1
-    return text if len(text) <= length else f"{text[:half]}…{text[-half:]}"
+    return textwrap.fill(shortened(text, 3 * width), width)
 
 
 def _num_lines(texts: Iterable[str]) -> int:
