@@ -73,7 +73,9 @@ def _lines(chart: LineChart, title: str) -> Any:
     for index, lines in enumerate(chart.series.values()):
         style = _style(index, chart.has_markers)
         for line in lines:
-            axes.plot(line.x, line.y, **style, linewidth=1.1, alpha=0.85)
+            # A line through one point would not show.
+            shown = _style(index, has_markers=True) if len(line.x) == 1 else style
+            axes.plot(line.x, line.y, **shown, linewidth=1.1, alpha=0.85)
             if line.margins:
                 axes.vlines(line.x, *_ends(line.y, line.margins), style["color"], linewidth=0.8)
     values = [value for lines in chart.series.values() for line in lines for value in line.y]
