@@ -40,6 +40,17 @@ def pretrained(folder, **changes):
     return project
 
 
+@pytest.mark.parametrize(
+    ("steps", "warmup", "warnings"),
+    [(1, 1, ["nothing is learned"]), (1, 0, []), (2, 2, ["never reached"]), (2, 1, [])],
+)
+def test_a_warmup_that_takes_the_whole_run_is_said_so(tmp_path, caplog, steps, warmup, warnings):
+    caplog.set_level("INFO", "makelm")
+    pretrained(tmp_path, steps=steps, schedule={"warmup_steps": warmup})
+    said = [text for text in ("nothing is learned", "never reached") if text in caplog.text]
+    assert said == warnings
+
+
 def test_masks_are_80_10_10_dynamic_and_never_on_special_tokens(tmp_path):
     project = pretrained(tmp_path, steps=1)
     (shards,) = (path.parent for path in project.workdir.glob("store/preprocess/*/train-00000.idx"))

@@ -144,10 +144,7 @@ class Loop:
 
     def _train(self, hooks: Sequence[Hook]) -> None:
         state = self.state
-        if warmup_length(self.settings.schedule, self._length) > self._length:
-            self._note(
-                "Warning: warmup outlasts the run, so the peak learning rate is never reached"
-            )
+        self._check_warmup()
         with self._stopping.timing():
             for hook in hooks if state.step == 0 else ():
                 hook(self)
@@ -171,6 +168,18 @@ class Loop:
         self.context.measurements.update(
             train_seconds=round(state.seconds, 3), tokens_per_second=state.tokens / state.seconds
         )
+
+    def _check_warmup(self) -> None:
+        warmup = warmup_length(self.settings.schedule, self._length)
+        if warmup and self.total_steps == 1:
+            self._note(
+                "Warning: warmup gives the only update the learning rate 0, so nothing is learned. "
+                "Train for longer, or set 'warmup_fraction: 0' in 'schedule'"
+            )
+        elif warmup >= self._length:
+            self._note(
+                "Warning: warmup outlasts the run, so the peak learning rate is never reached"
+            )
 
     def _save_or_stop(self) -> None:
         engine, step = self.engine, self.state.step
