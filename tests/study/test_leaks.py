@@ -4,7 +4,7 @@ import pytest
 from support.gpt import tiny_gpt, tiny_lm
 from support.studies import Project, tiny_bert, write_corpus
 
-NOTE = "was trained on text of {} that is scored here."
+NOTE = "was trained on a part of '{}' that is scored here."
 
 
 def notes_of(project):

@@ -51,7 +51,7 @@ def usable_groups(groups: list[list[str]]) -> Groups:
         cause = f"{VISIBLE} is '{inherited}'" if inherited is not None else "nvidia-smi lists none"
         raise UserError(
             f"the profile asks for GPUs, but there is none to use: {cause}. "
-            "Use the profile local, or set 'gpus: 0'."
+            "Use the profile local, or remove 'gpus' and 'gpu_groups' from this one."
         )
     for card in (card for group in groups for card in group):
         if not lock_name(card):

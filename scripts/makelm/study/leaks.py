@@ -34,11 +34,11 @@ def leak_notes(
         for model, step in steps:
             trained_on = (datasets[corpus] for corpus in step.settings["corpus"])
             if any(_leaks(step, other, cell, datasets[name]) for other in trained_on):
-                note = f"{model.name} was trained on text of {name} that is scored here."
+                note = f"{model.name} was trained on a part of '{name}' that is scored here."
                 notes[note] = None
                 builder.warn(
-                    f"{cell.place('holdout_fraction')}: {note} Score other text, or hold out "
-                    f"the same part as '{step.entry}' does."
+                    f"{cell.place('holdout_fraction')}: {note} Score other text, or set this "
+                    f"key to hold out the same part as '{step.entry}' does."
                 )
     return list(notes)
 
