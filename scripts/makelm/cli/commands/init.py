@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _ON_REQUEST = ("profiles", "recipes")
-_IGNORED = ("store", "launches", "retired", "cache", "tracking", "results", ".snakemake")
+_IGNORED = (
+    "/store/", "/launches/", "/retired/", "/cache/", "/tracking/", "/results/", "/.snakemake/",
+    "*.sif",
+)  # fmt: skip
 
 
 def register(commands: "Commands") -> None:
@@ -68,4 +71,4 @@ def _starter_files(folders: list[str]) -> dict[Path, bytes]:
         for path in paths
         if path.is_file() and "__pycache__" not in path.parts
     }
-    return files | {Path(".gitignore"): "".join(f"/{name}/\n" for name in _IGNORED).encode()}
+    return files | {Path(".gitignore"): "".join(f"{line}\n" for line in _IGNORED).encode()}
