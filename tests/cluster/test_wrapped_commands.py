@@ -10,7 +10,7 @@ import pytest
 
 from makelm.errors import UserError
 from makelm.launch.container import PACKAGE, PYTHON, Container, wrap
-from makelm.launch.image_store import check_runtime, prepare
+from makelm.launch.image_store import prepare
 from makelm.launch.images import this_machine
 
 
@@ -141,7 +141,6 @@ def test_the_digest_is_the_images(container, cache):
         expected = output(["podman", "images", "--quiet", "--no-trunc", container.image])
     assert image.digest == "sha256:" + expected.removeprefix("sha256:")
     assert image.machine == this_machine()
-    assert container.runtime in check_runtime(container)
 
 
 def test_an_image_that_podman_lacks_is_an_error(runtimes, cache):

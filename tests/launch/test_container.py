@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from makelm.errors import UserError
 from makelm.launch import images
 from makelm.launch.container import Container, Image, wrap
-from makelm.launch.image_store import check_runtime, prepare
+from makelm.launch.image_store import prepare
 
 ARM_SIF = b"#!/usr/bin/env run-singularity\n\0SIF_MAGIC\x0001\x0004\0"
 IMAGE = Image("sha256:1", "sha256:1")
@@ -95,7 +95,7 @@ def test_without_the_runtime_nothing_runs_on_the_host(program, tmp_path, runtime
     assert subprocess.run(argv).returncode == 127
     assert not (tmp_path / "ran").exists()
     with pytest.raises(UserError, match=f"asks for {runtime}, which is not on PATH"):
-        check_runtime(container)
+        prepare(container, tmp_path / "cache")
 
 
 def test_a_variable_name_cannot_carry_shell(tmp_path):

@@ -1,4 +1,4 @@
-"""Checks a profile's runtime and image, pulls the image once, and finds its digest."""
+"""Checks a profile's image, pulls it once, and finds its digest."""
 
 import hashlib
 import json
@@ -46,13 +46,6 @@ def prepare(container: Container, cache: Path, relative_to: Path = Path()) -> Im
 
 def sif_path(container: Container, relative_to: Path) -> Path:
     return (relative_to / Path(os.path.expandvars(container.image)).expanduser()).resolve()
-
-
-def check_runtime(container: Container) -> str:
-    """The version of the runtime, if it works on this machine."""
-    if not container.uses_sif:
-        _output(container, "info")
-    return _output(container, "--version").strip()
 
 
 def file_digest(path: Path, cache: Path) -> str:
