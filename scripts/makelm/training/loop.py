@@ -174,7 +174,7 @@ class Loop:
         if warmup and self.total_steps == 1:
             self._note(
                 "Warning: warmup gives the only update the learning rate 0, so nothing is learned. "
-                "Train for longer, or set 'warmup_fraction: 0' in 'schedule'"
+                "Train for longer, or set the warmup in 'schedule' to 0"
             )
         elif warmup >= self._length:
             self._note(
