@@ -107,6 +107,20 @@ def test_progress_earns_new_jobs_and_failures_do_not(pjm, first_job):
     assert "| the last words of 7" in done.stderr
 
 
+def test_bad_input_in_one_step_lets_the_others_go_on_in_a_new_job(pjm, first_job):
+    command = first_job("""
+        echo '[{"step": "a", "message": "a typo", "bad_input": true, "log": "none"}]' > failure
+        mkdir -p "$4/failures"; cp failure "$4/failures/$5.json"
+        key=$(grep -o '"key":"[0-9a-f]*' launches/*/jobs/1.json | head -1 | cut -d'"' -f4)
+        if [ -d store/preprocess/$key/scratch/a ]; then exit 1; fi
+        mkdir -p store/preprocess/$key/scratch/a; touch store/preprocess/$key/scratch/a/saved
+        exit 75
+    """)
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, [job["ec"] for job in pjm.jobs()]) == (2, [75, 1])
+    assert "makelm: a typo" in done.stderr
+
+
 def test_a_restart_waits_for_live_jobs_and_ctrl_c_cancels_them(pjm, project, first_job, tmp_path):
     command = first_job("echo $MAKELM_DEADLINE > deadline; exec sleep 600")
     deadline = project.workdir / "deadline"

@@ -85,13 +85,14 @@ class Supervisor:
         attempt, attempts = self._close(name), self._attempts[name]
         path = self.launch.failure_path(name)
         failures = read_json(path) if path.exists() else []
-        failed = bool(failures) or self._exit_code(name) not in (None, PAUSED)
+        code = self._exit_code(name)
+        paused = attempt.is_submitted and code == PAUSED
+        failed = not paused and (bool(failures) or code not in (None, PAUSED))
         again = attempts.go_on(retries, failed=failed) and not self.interrupted
         failures = failures or [self._explain(attempt)]
+        hopeless = not paused and all(failure["bad_input"] for failure in failures)
         # On this machine no time limit stops a job, so somebody meant it to stop.
-        if all(failure["bad_input"] for failure in failures) or not (
-            attempt.is_submitted or failed
-        ):
+        if hopeless or not (attempt.is_submitted or failed):
             again = False
         if not again:
             write_json(

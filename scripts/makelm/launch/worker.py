@@ -131,7 +131,11 @@ class Worker:
         if failure:
             self._failures.record(self._step, failure)
         self._failures.close()
-        return 1 if self._failures.recorded else code
+        recorded = self._failures.recorded
+        # Bad input fails again at once, so it needn't keep the rest of a batch from going on.
+        if code == PAUSED and all(failure["bad_input"] for failure in recorded):
+            return PAUSED
+        return 1 if recorded else code
 
     def _close_for_team(self, code: int, failure: Failure | None) -> int:
         code = self._close(code, failure)
