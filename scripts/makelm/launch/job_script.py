@@ -6,7 +6,7 @@ code; every other value is quoted.
 
 import os
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,8 +16,10 @@ from makelm.launch.jobs import Job
 from makelm.launch.launch import Launch
 from makelm.launch.pjm.script import mpiexec
 from makelm.launch.site import Place, Site
+from makelm.store.store import Store
+from makelm.study.checks import BASE_LINK
 from makelm.study.resources import Resources
-from makelm.study.steps import Local
+from makelm.study.steps import Local, Stored
 from makelm.study.tracking import active_trackers, tracker_variables
 
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
@@ -118,6 +120,9 @@ def _worker(launch: Launch, job: Job) -> Task:
     arguments += ["--memory-mb", str(resources.memory_mb)]
     sources = {item for step in job.steps for item in step.inputs.values()}
     read_only = {path for item in sources if isinstance(item, Local) for path in _paths(item)}
+    for item in sources:
+        if isinstance(item, Stored):
+            read_only.update(_local_models_beneath(item, launch.workdir))
     if resources.deepspeed_config:
         read_only.add(Path(resources.deepspeed_config))
     inherit, writable = tracker_variables(job.tracking, os.environ), []
@@ -137,6 +142,16 @@ def _paths(source: Local) -> set[Path]:
     root = Path(source.root)
     targets = ((root / name).resolve() for name in source.files)
     return {root, *(path.parent for path in targets if not path.is_relative_to(root.resolve()))}
+
+
+def _local_models_beneath(source: Stored, workdir: Path) -> Iterator[Path]:
+    """An adapter may sit on another, so the model at the bottom is no input of the step."""
+    folder = Store(workdir).path(source)
+    while (folder / BASE_LINK).is_symlink() and (folder / BASE_LINK).is_dir():
+        folder = (folder / BASE_LINK).resolve()
+        if not folder.is_relative_to(workdir.resolve()):
+            yield folder
+            yield from {path.resolve().parent for path in folder.iterdir() if path.is_file()}
 
 
 def _files_for_downloads() -> dict[str, str]:

@@ -7,10 +7,9 @@ import torch
 from safetensors.torch import load_file
 
 from makelm.errors import UserError
-from makelm.study.checks import ADAPTER_CONFIG, read_config
+from makelm.study.checks import ADAPTER_CONFIG, BASE_LINK, read_config
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-BASE_LINK = "base"
 PEFT_PREFIX = "base_model.model."
 VIRTUAL_TOKENS = "prompt_embeddings"
 

@@ -15,10 +15,10 @@ from safetensors.torch import save_file
 from transformers.pytorch_utils import Conv1D
 
 from makelm.errors import UserError, suggest
-from makelm.models.adapter_files import ADAPTER_WEIGHTS, BASE_LINK, PEFT_PREFIX, VIRTUAL_TOKENS
+from makelm.models.adapter_files import ADAPTER_WEIGHTS, PEFT_PREFIX, VIRTUAL_TOKENS
 from makelm.models.folders import HfModel, load_model, save_model, save_tokenizer
 from makelm.store.context import StepContext
-from makelm.study.checks import BASE_CONFIG
+from makelm.study.checks import BASE_CONFIG, BASE_LINK
 from makelm.study.methods import Lora, PTuning
 
 AdapterConfig = Any

@@ -15,6 +15,8 @@ TOKENIZER_FILES = (
 ADAPTER_CONFIG = "adapter_config.json"
 BASE_CONFIG = "base_config.json"
 """An adapter's folder has this in place of config.json, which would pass it off as whole."""
+BASE_LINK = "base"
+"""In an adapter's folder, the link to the model beneath it."""
 # These number positions from the padding id upwards, which costs two of them.
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "roberta-prelayernorm", "mpnet")
 

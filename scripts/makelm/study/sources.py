@@ -11,7 +11,7 @@ from typing import Any
 from makelm.errors import UserError, suggest
 from makelm.plugins import defines
 from makelm.study.builder import Builder
-from makelm.study.checks import TOKENIZER_FILES, is_adapter
+from makelm.study.checks import BASE_LINK, TOKENIZER_FILES, is_adapter
 from makelm.study.corpus_files import corpus_format, list_corpus_files
 from makelm.study.datasets import Dataset
 from makelm.study.document import Address
@@ -243,6 +243,6 @@ def _model_files(folder: Path) -> list[Path]:
         if path.suffix in (*_SMALL_MODEL_FILES, ".safetensors") or path.match("pytorch_model*.bin")
     ]
     # A VAE's halves, and the model that an adapter sits on.
-    names = ("decoder", "encoder", *(["base"] if is_adapter(folder) else []))
+    names = ("decoder", "encoder", *([BASE_LINK] if is_adapter(folder) else []))
     parts = [folder / name for name in names if (folder / name).is_dir()]
     return files + [path for part in parts for path in _model_files(part)]
