@@ -2,10 +2,15 @@
 
 from pathlib import Path
 
+_PACKAGE = Path(__file__).resolve().parent
+
 
 def assets_folder() -> Path:
-    package = Path(__file__).resolve().parent
-    return package / "workflow" if (package / "workflow").is_dir() else package.parents[1]
+    return _PACKAGE / "workflow" if (_PACKAGE / "workflow").is_dir() else _PACKAGE.parents[1]
+
+
+def is_in_package(path: Path) -> bool:
+    return path.resolve().is_relative_to(_PACKAGE)
 
 
 def default_study() -> Path:

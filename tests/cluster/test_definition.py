@@ -7,9 +7,10 @@ import zipfile
 
 import pytest
 from support.cluster_images import FAST_SQUASH
+from support.studies import ROOT
 
 from makelm.errors import UserError
-from makelm.launch.images import CHECKOUT, Recipe, build_sif
+from makelm.launch.images import Recipe, build_sif
 
 
 @pytest.fixture
@@ -17,7 +18,7 @@ def build(base_archive, tmp_path, monkeypatch):
     (tmp_path / "envs").mkdir()
     (tmp_path / "envs/runtime.txt").write_text("torch==2.13.0\n")
     ignore = shutil.ignore_patterns("*.sif")
-    shutil.copytree(CHECKOUT / "containers", tmp_path / "containers", ignore=ignore)
+    shutil.copytree(ROOT / "containers", tmp_path / "containers", ignore=ignore)
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
     monkeypatch.setenv("PIP_INDEX_URL", "file:///no-index")
     monkeypatch.delenv("PIP_EXTRA_INDEX_URL", raising=False)
@@ -32,9 +33,10 @@ def build(base_archive, tmp_path, monkeypatch):
                 wheel.writestr(f"{info}/METADATA", metadata)
                 wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n")
                 wheel.writestr(f"{info}/RECORD", "")
-        recipe = Recipe(variant, base_image=str(base_archive), checkout=tmp_path)
-        build_sif(recipe, "apptainer", recipe.sif, shlex.split(FAST_SQUASH))
-        return recipe.sif
+        recipe = Recipe(variant, base_image=str(base_archive), assets=tmp_path)
+        sif = tmp_path / "containers" / "built.sif"
+        build_sif(recipe, "apptainer", sif, shlex.split(FAST_SQUASH))
+        return sif
 
     return build
 

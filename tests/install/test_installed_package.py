@@ -10,16 +10,17 @@ import venv
 
 import pytest
 import yaml
+from support.profiles import program
 from support.studies import ROOT
 
 pytestmark = pytest.mark.install
 
 
-def run(*command, cwd=None):
+def run(*command, cwd=None, expect=0):
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     done = subprocess.run(list(map(str, command)), cwd=cwd, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    assert done.returncode == expect, done.stdout + done.stderr
+    return done.stderr if expect else done.stdout
 
 
 def source_repository(folder):
@@ -48,7 +49,7 @@ def install(requirement, folder):
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
-def test_init_and_run(way, tmp_path):
+def test_init_and_run(way, tmp_path, monkeypatch):
     source = source_repository(tmp_path / "source")
     requirement = f"git+{source.as_uri()}"
     if way == "wheel":
@@ -75,3 +76,15 @@ def test_init_and_run(way, tmp_path):
         rows = {(row["entry"], row["metric"], row["status"]) for row in csv.DictReader(file)}
     assert rows == {("bert", "loss", "ok"), ("glue", "accuracy", "ok")}
     assert "SST-2" in (study / "results" / "report.html").read_text()
+
+    # This builder lists what it was given, in place of the image.
+    (tools := tmp_path / "tools").mkdir()
+    program(tools / "apptainer", 'ls > "${@: -2:1}"')
+    monkeypatch.setenv("PATH", f"{tools}:{os.environ['PATH']}")
+    monkeypatch.delenv("PIP_FIND_LINKS", raising=False)
+    build = (makelm, "containers", "--builder", "apptainer", "--profile", "slurm")
+    assert "makelm init --profiles" in run(*build, cwd=study, expect=2)
+    run(makelm, "init", "--profiles", cwd=study)
+    run(*build, cwd=study)
+    given = (study / "containers" / "makelm-cuda.sif").read_text().split()
+    assert {"install.sh", "makelm.def", "runtime.txt"} <= set(given)

@@ -9,6 +9,7 @@ from support.studies import ROOT, Project, tiny_bert, tiny_glue
 
 from makelm.cli.main import main
 from makelm.errors import UserError
+from makelm.launch.container import Container
 from makelm.launch.images import this_machine
 from makelm.launch.job_script import job_script
 from makelm.launch.jobs import Capacity, make_jobs, requests
@@ -54,6 +55,9 @@ def test_a_copied_profile_keeps_its_image_out_of_the_installation(tmp_path, fold
     container = {"runtime": "apptainer", "image": "containers/new.sif"}
     copied = read_profile(copy_profile("slurm", tmp_path / folder, container=container))
     assert copied.image_home(copied.settings.container) == tmp_path / home
+    shipped = Container(runtime="apptainer", image="./containers/Dockerfile")
+    assert copied.image_home(shipped) == ROOT
+    assert copied.image_home(shipped, is_new=True) == tmp_path / home
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,13 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from makelm.assets import assets_folder
 from makelm.errors import UserError
 from makelm.files import is_locked, locked
 from makelm.launch import cards
 from makelm.launch.errand import run_errand
 from makelm.launch.image_store import BUILD_COMMAND
-from makelm.launch.images import CHECKOUT, this_machine
+from makelm.launch.images import LOCK, this_machine
 from makelm.launch.job_script import Task, setup_lines, task_lines
 from makelm.launch.launch import make_workdir
 from makelm.launch.pjm import scheduler as pjm
@@ -21,7 +22,6 @@ from makelm.launch.site import Site, check_scheduler, find_cards, prepare_site
 from makelm.study.resources import Resources
 
 _MODEL_STAGES = ("pretrain", "finetune", "evaluate")
-_LOCK = "envs/runtime.txt"
 _CHECK_TIME = "10m"
 
 
@@ -85,8 +85,8 @@ class Doctor:
             return f"{found}; not run here"
         task = Task("makelm.launch.image_contents", [], Resources())
         printed = self._run_here(task)
-        if (CHECKOUT / _LOCK).exists() and not printed.endswith((CHECKOUT / _LOCK).read_text()):
-            raise UserError(f"{found}, holds other packages than {_LOCK}. Run {BUILD_COMMAND}.")
+        if not printed.endswith((assets_folder() / LOCK).read_text()):
+            raise UserError(f"{found}, holds other packages than {LOCK}. Run {BUILD_COMMAND}.")
         return f"{found}; it starts, and holds the locked packages"
 
     def devices(self) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from makelm.assets import is_in_package
 from makelm.errors import UserError
 from makelm.launch import images
 from makelm.launch.image_job import build_in_job
@@ -37,7 +38,8 @@ def fulfil(order: Order, profile: Profile) -> Iterator[str | Path]:
     container = profile.settings.container
     if container and recipe == needed:
         order = _as_profile_names_it(order, profile)
-    sif, tag = order.output or recipe.sif, order.tag or recipe.name
+    sif = order.output or Path("containers", f"{recipe.name}.sif").absolute()
+    tag = order.tag or recipe.name
 
     in_job = recipe.machine != images.this_machine() and profile.scheduler in ("slurm", "pjm")
     if container and container.uses_sif and in_job and order.builder not in images.ENGINES:
@@ -89,4 +91,10 @@ def _as_profile_names_it(order: Order, profile: Profile) -> Order:
             ("container", "image"),
             "a run pulls this image from its registry. To build one, give --output.",
         )
-    return replace(order, output=sif_path(container, profile.image_home(container)))
+    sif = sif_path(container, profile.image_home(container, is_new=True))
+    if is_in_package(sif):
+        raise UserError(
+            "this profile is part of the installation, where an upgrade would lose its image. "
+            "Copy the profiles to your project with `makelm init --profiles`, and build it there."
+        )
+    return replace(order, output=sif)

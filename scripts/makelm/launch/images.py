@@ -10,25 +10,21 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from makelm.assets import assets_folder
 from makelm.errors import UserError
 from makelm.files import atomic
 
 log = logging.getLogger(__name__)
 
-CHECKOUT = Path(__file__).resolve().parents[3]
+LOCK = "envs/runtime.txt"
 ENGINES = ("docker", "podman")
 SIF_TOOLS = ("apptainer", "singularity")
 PLATFORMS = {"x86_64": "linux/amd64", "aarch64": "linux/arm64"}
-_SOURCES = (
-    "containers/Dockerfile",
-    "containers/makelm.def",
-    "containers/install.sh",
-    "envs/runtime.txt",
-)
+_SOURCES = ("containers/Dockerfile", "containers/makelm.def", "containers/install.sh", LOCK)
 _PIP_VARIABLES = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_TRUSTED_HOST", "PIP_DEFAULT_TIMEOUT")
 _CA_VARIABLES = ("PIP_CERT", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE")
 
@@ -43,7 +39,7 @@ class Recipe:
     machine: str = this_machine()
     base_image: str | None = None
     """None leaves the default of the Dockerfile and the definition."""
-    checkout: Path = CHECKOUT
+    assets: Path = field(default_factory=assets_folder)
 
     def __post_init__(self) -> None:
         if self.variant == "cuda" and self.machine != "x86_64":
@@ -53,15 +49,11 @@ class Recipe:
     def name(self) -> str:
         return f"makelm-{self.variant}" + ("" if self.machine == "x86_64" else f"-{self.machine}")
 
-    @property
-    def sif(self) -> Path:
-        return self.checkout / "containers" / f"{self.name}.sif"
-
     def sources(self) -> list[Path]:
-        paths = [self.checkout / name for name in _SOURCES]
+        paths = [self.assets / name for name in _SOURCES]
         for path in paths:
             if not path.is_file():
-                raise UserError(f"{path} is missing. Images are built from a checkout of makelm.")
+                raise UserError(f"{path} is missing. Install makelm again.")
         return paths
 
     def fingerprint(self) -> str:

@@ -125,7 +125,7 @@ class Profile:
             message = "a 'partition' or 'account' may hold only letters, digits and _.:/@+=-"
             raise self.error(("resources",), message) from None
 
-    def image_home(self, container: Container) -> Path:
+    def image_home(self, container: Container, *, is_new: bool = False) -> Path:
         """Where a relative image path starts: at the profile, at the project that holds its
         `profiles/`, or at the installation: the first that has the file. A new image goes
         with the profile, since an installation may be read-only or be replaced."""
@@ -133,7 +133,8 @@ class Profile:
             return assets_folder()
         folder, image = self.document.path.parent, Path(container.image)
         own = [folder, folder.parents[1]] if folder.parent.name == "profiles" else [folder]
-        found = [home for home in (*own, assets_folder()) if (home / image).exists()]
+        homes = own if is_new else [*own, assets_folder()]
+        found = [home for home in homes if (home / image).exists()]
         found += [home for home in own if (home / image.parent).exists()]
         return found[0] if found else own[-1]
 
