@@ -99,6 +99,7 @@ def test_predictions_from_a_spreadsheet(tmp_path):
     for text, message in {
         "task9006-1,a\ntask9006-2,b": "has no header",
         "id,prediction\ntask9006-1,a\ntask9006-2,b,c": "line 3: it has more cells",
+        "id,Prediction,prediction\ntask9006-1,a,b": "line 2: it has 'prediction' twice",
         "id,prediction\ntask9006-1,a\n,b": "line 3: it needs an 'id'",
         "id,prediction\ntask9006-1,a\ntask9006-02,b": "not in the split: task9006-02",
     }.items():

@@ -71,9 +71,11 @@ def _lines(path: Path, items: Sequence[Item]) -> Iterator[tuple[str, str, str]]:
             cure = "Put quotes around a text that holds the separator."
             raise UserError(f"{table.place(number)}: it has more cells than the header. {cure}")
         named = zip(header, map(str.strip, cells) if is_delimited else cells, strict=False)
-        fields: dict[str, Any] = {
-            name.strip().lower(): cell for name, cell in named if cell is not None
-        }
+        fields: dict[str, Any] = {}
+        for written, cell in named:
+            column = written.strip().lower()
+            if cell is not None and fields.setdefault(column, cell) != cell and column in _COLUMNS:
+                raise UserError(f"{table.place(number)}: it has '{column}' twice. Keep one.")
         instance = fields["instance"] if isinstance(fields.get("instance"), dict) else {}
         name, prediction = instance.get("id", fields.get("id")), fields.get("prediction")
         if name is None and "task" in fields and "output" in instance:
