@@ -74,6 +74,15 @@ def test_the_mix_draws_five_encodings_evenly():
     assert not any(encoding.add_task_name for encoding in counts)
 
 
+def test_keys_within_examples_and_instances_in_another_case(tmp_path):
+    example = {"Input": "a", "output": "b", "Explanation": "c"}
+    content = {"Positive Examples": [example], "Instances": [{"ID": "x", **example}]}
+    (path := tmp_path / "task1_add.json").write_text(json.dumps(ABOUT | content))
+    (task,) = read_tasks([path], first=None)
+    assert task.examples("Positive") == [{"input": "a", "output": "b", "explanation": "c"}]
+    assert task.instances[0]["id"] == "x"
+
+
 def test_a_cap_draws_from_the_first_instances_and_nests(tmp_path):
     instances = [{"input": str(number), "output": "x"} for number in range(300)]
     (path := tmp_path / "task1_add.json").write_text(json.dumps(ABOUT | {"Instances": instances}))

@@ -21,10 +21,9 @@ from makelm.study.ni_tasks import (
 )
 
 _FILE = "tasks.jsonl"
-_KEYS = {
-    plain_name(key): key
-    for key in ("Definition", "Categories", "Positive Examples", "Negative Examples", "Instances")
-}
+_LISTS = ("Positive Examples", "Negative Examples", "Instances")
+_KEYS = {plain_name(key): key for key in ("Definition", "Categories", *_LISTS)}
+_INNER_KEYS = {key: key for key in ("id", "input", "output", "explanation")}
 
 
 @dataclass(frozen=True)
@@ -118,15 +117,24 @@ def _read_object(path: Path) -> dict[str, Any]:
         ) from None
     except RecursionError:
         content = None
-    given: dict[str, Any] = content if isinstance(content, dict) else {}
-    # Most keys are optional, so one that is spelled otherwise would be missed without a word.
-    about = {_KEYS.get(plain_name(key), key): value for key, value in given.items()}
-    if len(about) < len(given):
-        raise UserError(f"{path}: one of its keys is there in two spellings. Keep one.")
+    about: dict[str, Any] = _respelled(path, content if isinstance(content, dict) else {}, _KEYS)
+    for key in _LISTS:
+        if isinstance(about.get(key), list):
+            about[key] = [_respelled(path, item, _INNER_KEYS) for item in about[key]]
     instances = about.get("Instances")
     if not instances or not isinstance(instances, list):
         raise UserError(f"{path} is no task. It needs 'Definition' and a list of 'Instances'.")
     return about
+
+
+def _respelled(path: Path, given: Any, keys: dict[str, str]) -> Any:
+    """Most keys are optional, so one that is spelled otherwise would be missed without a word."""
+    if not isinstance(given, dict) or given.keys() <= set(keys.values()):
+        return given
+    known = {keys.get(plain_name(key), key): value for key, value in given.items()}
+    if len(known) < len(given):
+        raise UserError(f"{path}: one of its keys is there in two spellings. Keep one.")
+    return known
 
 
 def _instance(path: Path, place: int, written: Any) -> dict[str, Any]:
