@@ -196,10 +196,13 @@ def test_bare_prompts_to_a_chat_model_are_warned_of(tmp_path, model_folder):
     write_jsonl(tmp_path / "chats.jsonl", [chat("a", "b")])
     shared = {"models": [str(folder)], "max_new_tokens": 1}
     entries = {"bare": scored_sft(**shared), "chats": scored_sft(test="chats.jsonl", **shared)}
-    project = project_of(tmp_path, evaluate=entries)
+    chats = {"train": "chats.jsonl", "validation": "chats.jsonl"}
+    tuned = {"on_chats": tiny_sft(steps=1, **chats, **shared), "on_bare": tiny_sft(steps=1, **shared)}
+    project = project_of(tmp_path, evaluate=entries, finetune=tuned)
     project.run()
-    bare, chats = ((project.workdir / "results" / f"{name}.md").read_text() for name in entries)
-    assert "chat template" in bare and "chat template" not in chats
+    tables = project.workdir.glob("results/*.md")
+    warned = {path.stem for path in tables if "chat template" in path.read_text()}
+    assert warned == {"bare", "on_chats"}
 
 
 def test_a_diverged_trial_shows_as_such(tmp_path, model_folder):

@@ -42,7 +42,8 @@ def _warnings(context: StepContext, text_model: TextModel, rows: list[Row]) -> I
             f"The model was tuned on {known:,} of {len(rows):,} answered prompts, which flatters "
             "its scores. Remove them from the training rows."
         )
-    expects_chat = text_model.tokenizer.chat_template and not text_model.tuning
+    tuned_for_chat = not text_model.tuning or text_model.tuning.get("format") == "chat"
+    expects_chat = text_model.tokenizer.chat_template and tuned_for_chat
     is_bare = context.settings["prompt_template"] == DEFAULT_TEMPLATE
     if expects_chat and is_bare and any(row.messages is None for row in rows):
         yield (
