@@ -14,7 +14,8 @@ _FILE = "tuned_prompts.npy"
 
 def record_prompts(model: Path, rows: Sequence[Row], start: Path) -> None:
     """Those of the model `start`, from which the tuning began, stay on record."""
-    np.save(model / _FILE, np.union1d(_recorded(start), _hashes(rows)))
+    if len(hashes := np.union1d(_recorded(start), _hashes(rows))):
+        np.save(model / _FILE, hashes)
 
 
 def count_tuned_on(model: Path, rows: Sequence[Row]) -> int:

@@ -7,7 +7,6 @@ from typing import Any
 from makelm.data.instructions.codec import Example
 from makelm.data.instructions.sft_examples import PLAIN_CHAT_TEMPLATE, encode_row, length_limit
 from makelm.data.instructions.sft_rows import Row, load_rows
-from makelm.data.instructions.tuned_prompts import record_prompts
 from makelm.errors import UserError, name_some
 from makelm.files import read_json
 from makelm.models.text_models import TUNING_FILE, TextModel, load_text_model
@@ -27,7 +26,6 @@ def tune(context: StepContext) -> dict[str, Any]:
     if result.get("status") != "ok":
         return result
     folder = context.folder / "model"
-    record_prompts(folder, load_rows(context.paths["train"]), context.paths["model"])
     is_chat = read_json(folder / TUNING_FILE)["format"] == "chat"
     if is_chat and not (folder / "chat_template.jinja").exists():
         (folder / "chat_template.jinja").write_text(PLAIN_CHAT_TEMPLATE)
@@ -74,6 +72,7 @@ def _lessons(context: StepContext, settings: SftTuning, text_model: TextModel) -
         {**text_model.tuning, **form, "prompt_template": settings.prompt_template},
         {"dropped_examples": len(rows) - len(examples), "max_length": limit},
         [*warnings, *more],
+        rows,
     )
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from makelm.data.instructions.codec import Example
+from makelm.data.instructions.sft_rows import Row
+from makelm.data.instructions.tuned_prompts import record_prompts
 from makelm.files import write_json
 from makelm.models.adapters import AdapterConfig, add_lora, add_p_tuning, save_tuned
 from makelm.models.text_models import TUNING_FILE, TextModel, load_text_model
@@ -40,6 +42,8 @@ class Lessons:
     """For the saved model's `TUNING_FILE`."""
     facts: dict[str, Any] = field(default_factory=dict)
     warnings: Sequence[str] = ()
+    own_rows: Sequence[Row] = ()
+    """A user's rows, whose prompts the saved model remembers."""
 
 
 def fp16_warnings(model: Any, engine: Engine) -> list[str]:
@@ -92,6 +96,7 @@ def tune_model(
         return mark_diverged(context, str(error)) if engine.is_leader else {}
     folder = save_tuned(context, model, weights, adapter, merge=settings.lora.merge)
     write_json(folder / TUNING_FILE, lessons.record)
+    record_prompts(folder, lessons.own_rows, paths["model"])
     seen, cut = state.kept["examples"], state.kept["cut"]
     if cut:
         warnings.append(f"In training, {cut:,} of {seen:,} examples {lessons.cut_means}.")
