@@ -1,8 +1,13 @@
+from dataclasses import replace
+
 import pytest
 import torch
+from support.step_contexts import attempt_context
 
 from makelm.models import products
 from makelm.models.products import fast_products, has_fast_products, keeps_every_bit
+from makelm.study.resources import Resources
+from makelm.training import engine
 
 ZEN = {"cpu_name": "AMD EPYC", "avx512_bf16": True, "amx_tile": False}
 
@@ -57,3 +62,16 @@ def test_torchs_setting_is_put_back(monkeypatch):
         raise ZeroDivisionError
     assert settings.fp32_precision == before
     assert torch.get_float32_matmul_precision() == "highest"
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_engine_takes_and_records_them_unless_it_compiles(monkeypatch, tmp_path, compiled):
+    for module in (products, engine):
+        monkeypatch.setattr(module, "has_fast_products", lambda: True)
+    context = replace(attempt_context(tmp_path, {}), resources=Resources(compile=compiled))
+    made = engine.Engine(context, torch.nn.Linear(1, 1), "fp32")
+    made._evaluate = lambda *_: [
+        {"on": torch.tensor([torch.backends.mkldnn.matmul.fp32_precision == "bf16"])}
+    ]
+    taken = bool(made.collect([0], None, ["on"], 1)["on"])
+    assert taken == ("products" in context.measurements) == (not compiled)

@@ -43,7 +43,7 @@ def generate_answers(
     ends, answers = end_ids(text_model), [""] * len(prompts)
     is_slow = model.device.type == "cpu" and not codec.has_encoder
     budget = _CAUSAL_TOKENS_ON_CPU if is_slow else _TOKENS_PER_BATCH
-    with torch.no_grad(), fast_products():
+    with torch.no_grad(), fast_products(model.device.type == "cpu"):
         for rows in _batches([len(one) + max_new_tokens for one in prompts], budget, max_rows):
             batch = [prompts[row] for row in rows]
             if sampling or not has_own_loop(model.config):

@@ -6,7 +6,7 @@ of that only with Intel's AMX units, so on other CPUs its products are fp32 thro
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -14,9 +14,12 @@ _SETTINGS = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 
 
 @contextmanager
-def fast_products() -> Iterator[None]:
-    """Changes only the order in which a CPU's products are summed."""
-    with _precision("bf16" if has_fast_products() else _SETTINGS.fp32_precision):
+def fast_products(wanted: bool = True) -> Iterator[None]:
+    """Changes only the order in which a CPU's products are summed.
+
+    Not for `torch.compile`, which may call a getter of torch's that refuses this setting.
+    """
+    with _precision("bf16") if wanted and has_fast_products() else nullcontext():
         yield
 
 

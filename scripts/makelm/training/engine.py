@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from makelm.errors import UserError
-from makelm.models.products import fast_products
+from makelm.models.products import fast_products, has_fast_products
 from makelm.store.context import StepContext
 from makelm.study.training import Precision, Training
 from makelm.training.objective import Batch, Feed, Objective, Tensors
@@ -51,6 +51,10 @@ class Engine:
         self.device = torch.device("cuda" if context.resources.gpus else "cpu")
         self.precision = resolve_precision(precision, self.device)
         context.measurements["precision"] = self.precision
+        is_eager_cpu = self.device.type == "cpu" and not context.resources.compile
+        self._fast_products = is_eager_cpu and has_fast_products()
+        if self._fast_products:
+            context.measurements["products"] = "oneDNN"
         self.objective = objective
         self._micro_batch_size = context.resources.micro_batch_size
         self._trained = [weight for weight in objective.parameters() if weight.requires_grad]
@@ -101,7 +105,7 @@ class Engine:
         """One update on a global batch. Returns the objective's sums, `targets` and `tokens`."""
         parts, ahead = self._parts(samples), self._prefetcher
         batches = ahead.take(parts, collate) if ahead else [collate(part) for part in parts]
-        with fast_products():
+        with fast_products(self._fast_products):
             sums = self._accumulate(batches, len(samples))
         self._step(learning_rate)
         if ahead:
@@ -119,7 +123,7 @@ class Engine:
         """The objective's outputs `names`, a row for each sample, without dropout or gradients."""
         was_training = self.objective.training
         self.objective.eval()
-        with torch.no_grad(), fast_products():
+        with torch.no_grad(), fast_products(self._fast_products):
             parts = self._evaluate(samples, collate, names, batch_size)
         self.objective.train(was_training)
         return {name: torch.cat([part[name] for part in parts]).cpu() for name in names}
