@@ -8,6 +8,8 @@ from functools import partial
 from statistics import median
 from typing import Any, TypeVar
 
+from benchmarks.peers.conditions import conditions
+
 T = TypeVar("T")
 OURS = "makelm"
 
@@ -49,11 +51,8 @@ def compare(
     return outcomes
 
 
-def also_with_fast_products(name: str, peer: Contender) -> dict[str, Contender]:
-    """The peer and, on a CPU where makelm takes oneDNN's products, the peer with those too."""
-    if not in_fresh_process(_has_fast_products):
-        return {name: peer}
-    return {name: peer, f"{name}, given oneDNN's products": partial(_with_fast_products, peer)}
+def as_peer(peer: Contender, *, tuned: bool = False) -> Contender:
+    return partial(_run_peer, peer, tuned)
 
 
 def note(text: str) -> None:
@@ -68,16 +67,8 @@ def require_same(outcomes: dict[str, list[Outcome]], what: str) -> None:
     note(f"identical {what}")
 
 
-def _has_fast_products() -> bool:
-    from makelm.models.products import has_fast_products
-
-    return has_fast_products()
-
-
-def _with_fast_products(peer: Contender) -> Outcome:
-    from makelm.models.products import fast_products
-
-    with fast_products():
+def _run_peer(peer: Contender, tuned: bool) -> Outcome:
+    with conditions(tuned=tuned):
         return peer()
 
 

@@ -5,7 +5,8 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.bench import Bench
-from benchmarks.compare import Outcome, also_with_fast_products, compare, note, require_same
+from benchmarks.compare import Outcome, as_peer, compare, note, require_same
+from benchmarks.peers.conditions import TUNED
 from makelm.data.download.hub_model import locate_model
 from makelm.data.instructions.ni_instances import items_of, read_tasks
 from makelm.data.instructions.ni_prompts import make_prompt
@@ -24,8 +25,10 @@ def run(bench: Bench) -> None:
     folder = locate_model(MODEL)
     prompts = _prompts(bench.need("natural-instructions"), folder)
     peer = partial(_time_generate, folder, prompts)
-    peers = also_with_fast_products("generate, batch 2 in file order", peer)
-    peers["generate, batch 8 by length"] = partial(peer, by_length=True)
+    peers = {
+        "generate, batch 2 in file order": as_peer(peer),
+        f"generate, batch 8 by length, {TUNED}": as_peer(partial(peer, by_length=True), tuned=True),
+    }
     ours = partial(_time_makelm, folder, prompts)
     require_same(compare("NI generation", "prompts/s", ours, peers, bench.rounds), "texts")
 

@@ -13,7 +13,13 @@ def run(bench: Bench) -> None:
         "warmup_steps": 10,
         "timed_steps": 50,
         "resources": Resources(gpus=1, threads=1, compile=True),
-        "trainer_options": {"bf16": True, "torch_compile": True},
+        "trainer_options": {
+            "bf16": True,
+            "torch_compile": True,
+            # Without these it would collate, and wait for the GPU, in every step.
+            "dataloader_num_workers": 4,
+            "logging_nan_inf_filter": False,
+        },
     }
     compare_training(bench, "GPT-2 124M", Job("clm", 12, 768, 12, 32, 1024, **tuned))
     compare_training(bench, "BERT-large", Job("mlm", 24, 1024, 16, 256, 128, **tuned))

@@ -21,40 +21,45 @@ _SIZES = (1, 10)
 
 
 def run(bench: Bench) -> None:
-    costs = {}
-    for times in _SIZES:
-        entry = {
-            "objective": "mlm",
-            "corpus": "text",
-            "tokenizer": TOKENIZERS["BERT"],
-            "model": {"layers": 2, "hidden_size": 128, "heads": 2},
-            "batch_size": 32,
-            "steps": 2,
-            "max_eval_examples": 32,
-        }
-        text = {"path": str(_enlarge(bench.corpus(), times)), "deduplicate": True}
-        study = bench.write_study(
-            "study", {"datasets": {"text": text}, "pretrain": {"bert": entry}}
-        )
-        for step in build_graph(study, bench.folder).steps.values():
-            if step.kind.stage in ("download", "preprocess", "pretrain"):
-                cost = in_fresh_process(partial(_cost, Store(bench.folder), step))
-                costs[step.kind.stage, times] = cost
-    print(f"growth, at {_SIZES[1]} times the corpus:")
-    for stage in ("preprocess", "pretrain"):
-        (short, small), (long, large) = (costs[stage, times] for times in _SIZES)
-        note(
-            f"{stage}: {long / short:.1f}x the time ({short:.1f} s to {long:.1f} s); "
-            f"peak memory {small:.0f} MB to {large:.0f} MB"
-        )
+    for title, alphabet, stages in (
+        ("new numbers", string.digits, ("preprocess", "pretrain")),
+        ("only new words", string.ascii_lowercase, ("preprocess",)),
+    ):
+        few, many = (_costs(bench, _enlarge(bench.corpus(), n, alphabet), stages) for n in _SIZES)
+        print(f"growth, at {_SIZES[1]} times the corpus, with {title} in each copy:")
+        for stage in stages:
+            (short, small), (long, large) = few[stage], many[stage]
+            note(
+                f"{stage}: {long / short:.1f}x the time ({short:.1f} s to {long:.1f} s); "
+                f"peak memory {small:.0f} MB to {large:.0f} MB"
+            )
 
 
-def _enlarge(corpus: Path, times: int) -> Path:
-    """Copies with their digits rotated, so that they are no duplicates and bring new words."""
+def _costs(bench: Bench, corpus: Path, stages: tuple[str, ...]) -> dict[str, tuple[float, float]]:
+    entry = {
+        "objective": "mlm",
+        "corpus": "text",
+        "tokenizer": TOKENIZERS["BERT"],
+        "model": {"layers": 2, "hidden_size": 128, "heads": 2},
+        "batch_size": 32,
+        "steps": 2,
+        "max_eval_examples": 32,
+    }
+    text = {"path": str(corpus), "deduplicate": True}
+    study = bench.write_study("study", {"datasets": {"text": text}, "pretrain": {"bert": entry}})
+    return {
+        step.kind.stage: in_fresh_process(partial(_cost, Store(bench.folder), step))
+        for step in build_graph(study, bench.folder).steps.values()
+        if step.kind.stage in ("download", *stages)
+    }
+
+
+def _enlarge(corpus: Path, times: int, alphabet: str) -> Path:
+    """Copies with `alphabet` rotated, so that they are no duplicates and bring new words."""
     path = corpus.with_name(f"corpus-{times}.jsonl")
     with path.open("w") as output:
-        for copy in range(times):
-            rotated = str.maketrans(string.digits, string.digits[copy:] + string.digits[:copy])
+        for copy in range(1, times + 1):
+            rotated = str.maketrans(alphabet, alphabet[copy:] + alphabet[:copy])
             with corpus.open() as lines:
                 for line in lines:
                     text = f"{copy} " + json.loads(line)["text"].translate(rotated)

@@ -9,7 +9,8 @@ from statistics import median
 from typing import Any
 
 from benchmarks.bench import Bench
-from benchmarks.compare import OURS, Outcome, also_with_fast_products, compare, note
+from benchmarks.compare import OURS, Outcome, as_peer, compare, note
+from benchmarks.peers.conditions import TUNED
 from makelm.environment import keep_freed_memory
 from makelm.store.execute import Executor
 from makelm.store.store import Store
@@ -64,7 +65,9 @@ def compare_training(bench: Bench, title: str, job: Job) -> None:
     store = Store(bench.folder)
     step = _prepare(bench, store, job)
     ours, peer = (partial(timer, store, step, job) for timer in (_time_makelm, _time_trainer))
-    peers = {"Trainer": peer} if job.resources.gpus else also_with_fast_products("Trainer", peer)
+    peers = {"Trainer": as_peer(peer)}
+    if not job.resources.gpus:
+        peers[f"Trainer, {TUNED}"] = as_peer(peer, tuned=True)
     outcomes = compare(title, "tokens/s", ours, peers, bench.rounds)
     reached, peak = (
         median(side) for side in zip(*(o.evidence for o in outcomes[OURS]), strict=True)

@@ -6,12 +6,13 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import sweep
-from benchmarks.bench import Bench, python
-from benchmarks.compare import Outcome, compare, note
+from benchmarks.bench import Bench
+from benchmarks.compare import OURS, Outcome, compare, in_fresh_process, note
 from benchmarks.tokenizing import TOKENIZERS
 from makelm.data.download.hub_model import locate_tokenizer
 
 _STEPS, _HELD_OUT_ROWS = 100, 64
+_LOSS_MARGIN = 1.02
 
 
 def run(bench: Bench) -> None:
@@ -37,31 +38,53 @@ def run(bench: Bench) -> None:
     }
     ours = partial(_time_makelm, bench.write_study("study", study))
     peer = partial(_time_stock, corpus, tokenizer, data)
-    outcomes = compare("whole study", "studies/hour", ours, {"the stock scripts": peer}, 1)
+    peers = {
+        "the stock scripts": partial(peer, "stock"),
+        f"the stock scripts {sweep.GROUPED}": partial(peer, "tuned"),
+    }
+    outcomes = compare("whole study", "studies/hour", ours, peers, 1)
+    losses, scores = {}, {}
     for name, (outcome,) in outcomes.items():
-        loss, scores = outcome.evidence
-        seconds = 3600 / outcome.rate
-        note(f"{name}: {seconds:.0f} s; held-out loss {loss:.2f}; {sweep.describe(scores)}")
+        model, scores[name] = outcome.evidence
+        losses[name] = in_fresh_process(partial(_unseen_loss, model, data))
+        note(f"{name}: {3600 / outcome.rate:.0f} s; loss {losses[name]:.2f}")
+    if losses[OURS] > _LOSS_MARGIN * min(losses.values()):
+        raise SystemExit("The loss of makelm's pretrained model is above a peer's.")
+    sweep.require_as_good(scores)
 
 
 def _time_makelm(study: Path) -> Outcome:
     seconds, rows = sweep.run_makelm(study)
-    (loss,) = (float(row["value"]) for row in rows if row["metric"] == "loss")
-    return Outcome(3600 / seconds, (loss, sweep.trial_scores(rows)))
+    model = study.parent / "workdir" / "results" / "models" / "bert"
+    return Outcome(3600 / seconds, (model, sweep.trial_scores(rows)))
 
 
-def _time_stock(corpus: Path, tokenizer: Path, data: Path) -> Outcome:
+def _time_stock(corpus: Path, tokenizer: Path, data: Path, manner: str) -> Outcome:
     """The first two steps run alone, so each has both cores."""
-    rows, model, trials = (corpus.parent / name for name in ("rows", "bert", "trials"))
+    rows, model, trials = (corpus.parent / manner / name for name in ("rows", "bert", "trials"))
     started = time.monotonic()
-    python(
-        sweep.PEERS / "tokenize_corpus.py", corpus, tokenizer, rows, sweep.CORES,
-        env=sweep.threads(1),
-    )  # fmt: skip
-    printed = python(
-        sweep.PEERS / "pretrain_mlm.py", rows, tokenizer, model, _STEPS, _HELD_OUT_ROWS,
-        env=sweep.threads(sweep.CORES),
-    )  # fmt: skip
-    scores = sweep.run_stock_trials(data, model, trials, "fixed")
+    sweep.run_peer("tokenize_corpus", corpus, tokenizer, rows, sweep.CORES, threads=1)
+    sweep.run_peer(
+        "pretrain_mlm", rows, tokenizer, model, _STEPS, _HELD_OUT_ROWS, manner, threads=sweep.CORES
+    )
+    scores = sweep.run_stock_trials(data, model, trials, manner)
     (trials / "table.json").write_text(json.dumps(list(scores.items())))
-    return Outcome(3600 / (time.monotonic() - started), (float(printed.splitlines()[-1]), scores))
+    return Outcome(3600 / (time.monotonic() - started), (model, scores))
+
+
+def _unseen_loss(folder: Path, data: Path) -> float:
+    """By transformers, on the same masked rows for every model: those of MRPC's dev sentences."""
+    import torch
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    lines = (data / "validation.jsonl").read_text().splitlines()
+    ids = tokenizer(" ".join(json.loads(line)["first"] for line in lines))["input_ids"][1:-1]
+    rows = [
+        {"input_ids": [tokenizer.cls_token_id, *ids[start : start + 126], tokenizer.sep_token_id]}
+        for start in range(0, 126 * _HELD_OUT_ROWS, 126)
+    ]
+    torch.manual_seed(0)
+    batch = transformers.DataCollatorForLanguageModeling(tokenizer)(rows)
+    with torch.no_grad():
+        return float(transformers.AutoModelForMaskedLM.from_pretrained(folder)(**batch).loss)

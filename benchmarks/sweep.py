@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import os
 import shutil
 import tempfile
@@ -14,16 +15,19 @@ from statistics import mean, stdev
 from typing import Any
 
 from benchmarks.bench import Bench, python
-from benchmarks.compare import Outcome, compare, note
+from benchmarks.compare import OURS, Outcome, compare, note
+from benchmarks.peers.conditions import TUNED
 from makelm.data.labelled.glue_files import read_glue_file
 from makelm.study.glue_tasks import TASKS, find_task_files
 
-PEERS = Path(__file__).parent / "peers"
 CORES = 2
+GROUPED = f"with dynamic padding and length grouping, {TUNED}"
 _RATES, _SEEDS = (5e-5, 1e-4, 3e-4, 5e-4), (0, 1, 2)
 _MODEL = "google/bert_uncased_L-2_H-128_A-2"
 # A round takes ten minutes, and all of `make bench` has an hour.
 _MAX_ROUNDS = 2
+# One of the 408 examples, for seeds that happen to agree.
+_LEAST_NOISE = 0.25
 
 Scores = dict[tuple[float, int], dict[str, float]]
 """Each trial's metrics, by learning rate and seed."""
@@ -38,14 +42,11 @@ def run(bench: Bench) -> None:
     study = {"datasets": {"glue": {"path": str(bench.need("glue"))}}, "finetune": sweep(str(model))}
     ours = partial(_time_makelm, bench.write_study("sweep", study))
     peers = {
-        "Trainer": partial(_time_trainer, data, model, "fixed"),
-        "Trainer with dynamic padding and length grouping": partial(
-            _time_trainer, data, model, "grouped"
-        ),
+        "Trainer": partial(_time_trainer, data, model, "stock"),
+        f"Trainer {GROUPED}": partial(_time_trainer, data, model, "tuned"),
     }
     outcomes = compare("GLUE sweep", "trials/min", ours, peers, min(_MAX_ROUNDS, bench.rounds))
-    for name, rounds in outcomes.items():
-        note(f"{name}: {describe(rounds[0].evidence)}")
+    require_as_good({name: rounds[0].evidence for name, rounds in outcomes.items()})
 
 
 def sweep(model: str) -> dict[str, Any]:
@@ -96,15 +97,13 @@ def trial_scores(rows: list[dict[str, str]]) -> Scores:
     return scores
 
 
-def run_stock_trials(data: Path, model: Path, output: Path, padding: str) -> Scores:
+def run_stock_trials(data: Path, model: Path, output: Path, manner: str) -> Scores:
     """A process for each trial, two at a time."""
 
     def tune(trial: tuple[float, int]) -> dict[str, float]:
         folder = output / "-".join(map(str, trial))
         folder.mkdir(parents=True)
-        printed = python(
-            PEERS / "tune_mrpc.py", data, model, folder, *trial, padding, env=threads(1)
-        )
+        printed = run_peer("tune_mrpc", data, model, folder, *trial, manner, threads=1)
         return json.loads(printed.splitlines()[-1])
 
     trials = list(product(_RATES, _SEEDS))
@@ -112,21 +111,32 @@ def run_stock_trials(data: Path, model: Path, output: Path, padding: str) -> Sco
         return dict(zip(trials, pool.map(tune, trials), strict=True))
 
 
-def threads(count: int) -> dict[str, str]:
+def run_peer(script: str, *arguments: object, threads: int) -> str:
     names = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS")
-    return {**os.environ, **dict.fromkeys(names, str(count)), "HF_HUB_OFFLINE": "1"}
+    env = {**os.environ, **dict.fromkeys(names, str(threads)), "HF_HUB_OFFLINE": "1"}
+    return python("-m", f"benchmarks.peers.{script}", *arguments, env=env)
 
 
-def describe(scores: Scores) -> str:
-    """The best learning rate's scores, with their standard deviations over the seeds."""
+def require_as_good(scores: dict[str, Scores]) -> None:
+    """No peer's best learning rate may lead by over two standard deviations of the difference."""
+    best = {name: _best_cell(trials) for name, trials in scores.items()}
+    for name, (rate, cell) in best.items():
+        shown = (f"{metric} {mean(seeds):.1f} ± {stdev(seeds):.1f}" for metric, seeds in cell.items())
+        note(f"{name}: {', '.join(shown)} at learning rate {rate:g}")
+    for name, (_, cell) in best.items():
+        for metric, own in best[OURS][1].items():
+            noise = max(_LEAST_NOISE, 2 * math.hypot(stdev(own), stdev(cell[metric])))
+            if mean(cell[metric]) - mean(own) > noise:
+                raise SystemExit(f"The {metric} of {name} is above makelm's, beyond seed noise.")
+    note("scores within seed noise, or better")
 
-    def over_seeds(rate: float, metric: str) -> list[float]:
-        return [scores[rate, seed][metric] for seed in _SEEDS]
 
-    best = max(_RATES, key=lambda rate: sum(over_seeds(rate, "f1") + over_seeds(rate, "accuracy")))
-    columns = {metric: over_seeds(best, metric) for metric in ("accuracy", "f1")}
-    shown = (f"{name} {mean(cell):.1f} ± {stdev(cell):.1f}" for name, cell in columns.items())
-    return f"{', '.join(shown)} at learning rate {best:g}"
+def _best_cell(scores: Scores) -> tuple[float, dict[str, list[float]]]:
+    cells = {
+        rate: {name: [scores[rate, seed][name] for seed in _SEEDS] for name in ("accuracy", "f1")}
+        for rate in _RATES
+    }
+    return max(cells.items(), key=lambda item: sum(map(sum, item[1].values())))
 
 
 def _time_makelm(study: Path) -> Outcome:
@@ -135,8 +145,8 @@ def _time_makelm(study: Path) -> Outcome:
     return Outcome(60 * len(scores) / seconds, scores)
 
 
-def _time_trainer(data: Path, model: Path, padding: str) -> Outcome:
+def _time_trainer(data: Path, model: Path, manner: str) -> Outcome:
     with tempfile.TemporaryDirectory(dir=data.parent) as output:
         started = time.monotonic()
-        scores = run_stock_trials(data, model, Path(output), padding)
+        scores = run_stock_trials(data, model, Path(output), manner)
         return Outcome(60 * len(scores) / (time.monotonic() - started), scores)

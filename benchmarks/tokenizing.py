@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.bench import Bench
-from benchmarks.compare import Outcome, compare, require_same
+from benchmarks.compare import Outcome, compare, note, require_same
 from makelm.data.corpus.export import export_corpus
 from makelm.data.download.hub_model import locate_tokenizer
 from makelm.data.megatron import MegatronReader
@@ -23,8 +23,8 @@ _REPEATS = 32
 
 def run(bench: Bench) -> None:
     corpus = bench.corpus(_MEGABYTES)
-    for name, source in TOKENIZERS.items():
-        folder = locate_tokenizer(source)
+    folders = {name: locate_tokenizer(source) for name, source in TOKENIZERS.items()}
+    for name, folder in folders.items():
         # datatrove adds whatever the file's post-processor does, and makelm adds nothing.
         bare, backend = bench.folder / f"{name}.json", load_tokenizer(folder).backend
         backend.post_processor = None
@@ -35,9 +35,10 @@ def run(bench: Bench) -> None:
     repeated = bench.folder / "repeated.jsonl"
     with repeated.open("wb") as file:
         file.writelines([corpus.read_bytes()] * _REPEATS)
-    two, one = (partial(_time_makelm, repeated, folder, workers, wall=True) for workers in (2, 1))
-    outcomes = compare("tokenizing, 2 workers", "MB/s", two, {"1 worker": one}, bench.rounds)
+    two, one = (partial(_time_makelm, repeated, folders["GPT-2"], n, wall=True) for n in (2, 1))
+    outcomes = compare("tokenizing, GPT-2, 2 workers", "MB/s", two, {"1 worker": one}, bench.rounds)
     require_same(outcomes, "ids")
+    note(f"on {corpus.stat().st_size / 1e6:.0f} MB of text; for 2 workers, {_REPEATS} copies of it")
 
 
 def _time_makelm(corpus: Path, tokenizer: Path, workers: int = 1, *, wall: bool = False) -> Outcome:

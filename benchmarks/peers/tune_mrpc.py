@@ -7,8 +7,10 @@ import datasets
 import transformers
 from sklearn.metrics import accuracy_score, f1_score
 
-data, model_folder, output, learning_rate, seed, padding = sys.argv[1:]
-grouped = padding == "grouped"
+from benchmarks.peers.conditions import conditions
+
+data, model_folder, output, learning_rate, seed, manner = sys.argv[1:]
+grouped = manner == "tuned"
 transformers.set_seed(int(seed))
 tokenizer = transformers.AutoTokenizer.from_pretrained(model_folder)
 
@@ -29,21 +31,22 @@ files = {split: f"{data}/{split}.jsonl" for split in ("train", "validation")}
 # The cache is shared, so only a sweep's first trials tokenize.
 splits = datasets.load_dataset("json", data_files=files, cache_dir=f"{output}/../cache")
 splits = splits.map(encode, batched=True)
-settings = transformers.TrainingArguments(
-    output, per_device_train_batch_size=32, num_train_epochs=1, learning_rate=float(learning_rate),
-    warmup_steps=0.06, weight_decay=0.1, seed=int(seed), save_strategy="no", report_to="none",
-    train_sampling_strategy="group_by_length" if grouped else "random", use_cpu=True,
-)  # fmt: skip
-trainer = transformers.Trainer(
-    transformers.AutoModelForSequenceClassification.from_pretrained(model_folder, num_labels=2),
-    settings,
-    None if grouped else transformers.default_data_collator,
-    splits["train"],
-    splits["validation"],
-    processing_class=tokenizer,
-    compute_metrics=measure,
-)
-trainer.train()
-trainer.save_model()
-scores = trainer.evaluate()
-print(json.dumps({name: scores[f"eval_{name}"] for name in ("accuracy", "f1")}))
+with conditions(tuned=grouped):
+    settings = transformers.TrainingArguments(
+        output, per_device_train_batch_size=32, num_train_epochs=1, seed=int(seed), use_cpu=True,
+        learning_rate=float(learning_rate), warmup_steps=0.06, weight_decay=0.1, report_to="none",
+        train_sampling_strategy="group_by_length" if grouped else "random", save_strategy="no",
+    )  # fmt: skip
+    trainer = transformers.Trainer(
+        transformers.AutoModelForSequenceClassification.from_pretrained(model_folder, num_labels=2),
+        settings,
+        None if grouped else transformers.default_data_collator,
+        splits["train"],
+        splits["validation"],
+        processing_class=tokenizer,
+        compute_metrics=measure,
+    )
+    trainer.train()
+    trainer.save_model()
+    scores = trainer.evaluate()
+    print(json.dumps({name: scores[f"eval_{name}"] for name in ("accuracy", "f1")}))
