@@ -121,7 +121,9 @@ def require_as_good(scores: dict[str, Scores]) -> None:
     """No peer's best learning rate may lead by over two standard deviations of the difference."""
     best = {name: _best_cell(trials) for name, trials in scores.items()}
     for name, (rate, cell) in best.items():
-        shown = (f"{metric} {mean(seeds):.1f} ± {stdev(seeds):.1f}" for metric, seeds in cell.items())
+        shown = (
+            f"{metric} {mean(seeds):.1f} ± {stdev(seeds):.1f}" for metric, seeds in cell.items()
+        )
         note(f"{name}: {', '.join(shown)} at learning rate {rate:g}")
     for name, (_, cell) in best.items():
         for metric, own in best[OURS][1].items():

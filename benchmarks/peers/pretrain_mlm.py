@@ -4,7 +4,6 @@ import sys
 
 import datasets
 import transformers
-
 from benchmarks.peers.conditions import conditions
 
 rows_folder, tokenizer_folder, output, steps, held_out_rows, manner = sys.argv[1:]

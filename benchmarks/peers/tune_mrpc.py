@@ -5,9 +5,8 @@ import sys
 
 import datasets
 import transformers
-from sklearn.metrics import accuracy_score, f1_score
-
 from benchmarks.peers.conditions import conditions
+from sklearn.metrics import accuracy_score, f1_score
 
 data, model_folder, output, learning_rate, seed, manner = sys.argv[1:]
 grouped = manner == "tuned"

@@ -197,7 +197,10 @@ def test_bare_prompts_to_a_chat_model_are_warned_of(tmp_path, model_folder):
     shared = {"models": [str(folder)], "max_new_tokens": 1}
     entries = {"bare": scored_sft(**shared), "chats": scored_sft(test="chats.jsonl", **shared)}
     chats = {"train": "chats.jsonl", "validation": "chats.jsonl"}
-    tuned = {"on_chats": tiny_sft(steps=1, **chats, **shared), "on_bare": tiny_sft(steps=1, **shared)}
+    tuned = {
+        "on_chats": tiny_sft(steps=1, **chats, **shared),
+        "on_bare": tiny_sft(steps=1, **shared),
+    }
     project = project_of(tmp_path, evaluate=entries, finetune=tuned)
     project.run()
     tables = project.workdir.glob("results/*.md")
