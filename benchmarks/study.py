@@ -5,6 +5,9 @@ import time
 from functools import partial
 from pathlib import Path
 
+import pyarrow
+from pyarrow import parquet
+
 from benchmarks import sweep
 from benchmarks.bench import Bench
 from benchmarks.compare import OURS, Outcome, compare, in_fresh_process, note
@@ -37,7 +40,7 @@ def run(bench: Bench) -> None:
         "finetune": sweep.sweep("bert"),
     }
     ours = partial(_time_makelm, bench.write_study("study", study))
-    peer = partial(_time_stock, corpus, tokenizer, data)
+    peer = partial(_time_stock, _as_parquet(corpus), tokenizer, data)
     peers = {
         "the stock scripts": partial(peer, "stock"),
         f"the stock scripts {sweep.GROUPED}": partial(peer, "tuned"),
@@ -51,6 +54,14 @@ def run(bench: Bench) -> None:
     if losses[OURS] > _LOSS_MARGIN * min(losses.values()):
         raise SystemExit("The loss of makelm's pretrained model is above a peer's.")
     sweep.require_as_good(scores)
+
+
+def _as_parquet(corpus: Path) -> Path:
+    """The JSON reader of `datasets` fails on a document of over a megabyte, such as a novel."""
+    with corpus.open(encoding="utf-8") as lines:
+        table = pyarrow.Table.from_pylist(list(map(json.loads, lines)))
+    parquet.write_table(table, path := corpus.with_suffix(".parquet"))
+    return path
 
 
 def _time_makelm(study: Path) -> Outcome:

@@ -21,9 +21,6 @@ def regroup(batch: dict[str, list[list[int]]]) -> dict[str, list[list[int]]]:
     return {name: [ids[at : at + LENGTH] for at in starts] for name, ids in joined.items()}
 
 
-# At the default chunk size, a document of a megabyte fails to parse.
-text = datasets.load_dataset(
-    "json", data_files=corpus, split="train", cache_dir=f"{output}.cache", chunksize=64 << 20
-)
+text = datasets.Dataset.from_parquet(corpus, cache_dir=f"{output}.cache")
 rows = text.map(encode, batched=True, num_proc=int(processes), remove_columns=["text"])
 rows.map(regroup, batched=True, num_proc=int(processes)).save_to_disk(output)
