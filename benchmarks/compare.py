@@ -32,17 +32,20 @@ def in_fresh_process(work: Callable[[], T]) -> T:
 def compare(
     title: str, unit: str, ours: Contender, peers: dict[str, Contender], rounds: int
 ) -> dict[str, list[Outcome]]:
-    """Each contender's outcomes by its name. Ours is named `OURS`."""
+    """Each contender's outcomes by its name. Ours is named `OURS`.
+
+    Peers after the first run in the first round only, so that `make bench` fits in an hour.
+    """
     contenders = {OURS: ours, **peers}
     outcomes: dict[str, list[Outcome]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, contender in contenders.items():
+    for round_index in range(rounds):
+        for name, contender in list(contenders.items())[: 2 if round_index else None]:
             outcomes[name].append(in_fresh_process(contender))
-    own = [outcome.rate for outcome in outcomes[OURS]]
     for name in peers:
         other = [outcome.rate for outcome in outcomes[name]]
+        own = [outcome.rate for outcome in outcomes[OURS][: len(other)]]
         ratios = [mine / theirs for mine, theirs in zip(own, other, strict=True)]
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}" if rounds > 1 else "one round"
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}" if len(ratios) > 1 else "one round"
         print(
             f"{title}: {median(ratios):.2f}x {name} ({spread}); "
             f"{_figure(median(own))} against {_figure(median(other))} {unit}",
