@@ -18,7 +18,8 @@ def dropout(values: Tensor, rate: float, training: bool) -> Tensor:
     bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-values.numel() // 4))
     draws = torch.from_numpy(bits.view(np.int16)[: values.numel()]).view(values.shape)
     dropped = min(round(rate * _LEVELS), _LEVELS - 1)
-    keep = (draws >= dropped - _LEVELS // 2).view(torch.uint8).to(values.dtype)
+    # In place, since torch vectorizes a comparison only if its result has the input's type.
+    keep = draws.ge_(dropped - _LEVELS // 2).to(values.dtype)
     return values * keep.mul_(_LEVELS / (_LEVELS - dropped))
 
 
