@@ -34,7 +34,7 @@ def compare(
 ) -> dict[str, list[Outcome]]:
     """Each contender's outcomes by its name. Ours is named `OURS`.
 
-    Peers after the first run in the first round only, so that `make bench` fits in an hour.
+    Peers after the first run in the first round only, to keep `make bench` short.
     """
     contenders = {OURS: ours, **peers}
     outcomes: dict[str, list[Outcome]] = {name: [] for name in contenders}

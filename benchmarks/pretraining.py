@@ -40,7 +40,7 @@ class Job:
 
 
 class Clock:
-    """On a CPU it counts processor time, which other work on the machine hardly disturbs."""
+    """On a CPU it counts processor time, which leaves out waiting for a core."""
 
     def __init__(self, job: Job) -> None:
         self._job, self._steps, self._marks = job, 0, list[float]()

@@ -24,7 +24,7 @@ CORES = 2
 GROUPED = f"with dynamic padding and length grouping, {TUNED}"
 _RATES, _SEEDS = (5e-5, 1e-4, 3e-4, 5e-4), (0, 1, 2)
 _MODEL = "google/bert_uncased_L-2_H-128_A-2"
-# A round takes ten minutes, and all of `make bench` has an hour.
+# A round takes ten minutes, and all of `make bench` aims at an hour.
 _MAX_ROUNDS = 2
 # One of the 408 examples, for seeds that happen to agree.
 _LEAST_NOISE = 0.25
