@@ -1,40 +1,25 @@
-# The only steps that use the network. They stay on the login node.
+# Files, datasets, models and metrics, each at a checksum or a pinned revision. These are the only
+# steps that use the network, so they stay on the login node.
 
+for rule_name, is_local in rules_of("download").items():
 
-localrules:
-    download_url,
-    download_dataset,
-    download_model,
-    download_metric,
-
-
-# A file or archive, checked against its checksum.
-use rule run_job as download_url with:
-    output:
-        launch.receipt("download_url"),
-    log:
-        launch.log("download_url"),
-
-
-# A corpus or a labelled task, at a pinned revision.
-use rule run_job as download_dataset with:
-    output:
-        launch.receipt("download_dataset"),
-    log:
-        launch.log("download_dataset"),
-
-
-# A model or a tokenizer, at a pinned revision.
-use rule run_job as download_model with:
-    output:
-        launch.receipt("download_model"),
-    log:
-        launch.log("download_model"),
-
-
-# The code of a metric of the evaluate library, at a pinned revision.
-use rule run_job as download_metric with:
-    output:
-        launch.receipt("download_metric"),
-    log:
-        launch.log("download_metric"),
+    rule:
+        name:
+            rule_name
+        input:
+            launch.parents,
+        output:
+            launch.receipt(rule_name),
+        log:
+            launch.log(rule_name),
+        localrule: is_local
+        threads: launch.threads
+        resources:
+            **launch.resources,
+        params:
+            command=launch.command,
+            steps=launch.steps,
+        message:
+            "{params.steps}"
+        shell:
+            RUN_JOB

@@ -1,25 +1,24 @@
-# Fine-tuning. A job holds several trials, each of which is stored on its own.
+# Fine-tuning, one rule for each benchmark. A job holds several trials, each stored on its own.
 
+for rule_name, is_local in rules_of("finetune").items():
 
-# Tunes on one task and scores on its dev set.
-use rule run_job as finetune_glue with:
-    output:
-        launch.receipt("finetune_glue"),
-    log:
-        launch.log("finetune_glue"),
-
-
-# Tunes on the training tasks of Super-NaturalInstructions.
-use rule run_job as finetune_ni with:
-    output:
-        launch.receipt("finetune_ni"),
-    log:
-        launch.log("finetune_ni"),
-
-
-# Tunes on your own prompts and answers.
-use rule run_job as finetune_sft with:
-    output:
-        launch.receipt("finetune_sft"),
-    log:
-        launch.log("finetune_sft"),
+    rule:
+        name:
+            rule_name
+        input:
+            launch.parents,
+        output:
+            launch.receipt(rule_name),
+        log:
+            launch.log(rule_name),
+        localrule: is_local
+        threads: launch.threads
+        resources:
+            **launch.resources,
+        params:
+            command=launch.command,
+            steps=launch.steps,
+        message:
+            "{params.steps}"
+        shell:
+            RUN_JOB

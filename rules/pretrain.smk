@@ -1,9 +1,24 @@
-# Pretraining, one job for each model.
+# Pretraining, one job for each model. It continues from its newest checkpoint, if it has one.
 
+for rule_name, is_local in rules_of("pretrain").items():
 
-# Continues from its newest checkpoint, if it has one.
-use rule run_job as pretrain_model with:
-    output:
-        launch.receipt("pretrain_model"),
-    log:
-        launch.log("pretrain_model"),
+    rule:
+        name:
+            rule_name
+        input:
+            launch.parents,
+        output:
+            launch.receipt(rule_name),
+        log:
+            launch.log(rule_name),
+        localrule: is_local
+        threads: launch.threads
+        resources:
+            **launch.resources,
+        params:
+            command=launch.command,
+            steps=launch.steps,
+        message:
+            "{params.steps}"
+        shell:
+            RUN_JOB

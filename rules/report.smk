@@ -1,13 +1,24 @@
-# From stored results to the results folder.
+# From stored results to the tables, the report, and links to the models by name.
 
+for rule_name, is_local in rules_of("report").items():
 
-localrules:
-    write_report,
-
-
-# Tables, and links to the models by name.
-use rule run_job as write_report with:
-    output:
-        launch.receipt("write_report"),
-    log:
-        launch.log("write_report"),
+    rule:
+        name:
+            rule_name
+        input:
+            launch.parents,
+        output:
+            launch.receipt(rule_name),
+        log:
+            launch.log(rule_name),
+        localrule: is_local
+        threads: launch.threads
+        resources:
+            **launch.resources,
+        params:
+            command=launch.command,
+            steps=launch.steps,
+        message:
+            "{params.steps}"
+        shell:
+            RUN_JOB

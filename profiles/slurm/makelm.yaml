@@ -7,13 +7,14 @@ container:
 # setup: ["module load apptainer"]
 # env: {NCCL_SOCKET_IFNAME: ib0}
 # gpu_type: a100
+# slurm: {omit: [mem, gres]}      # for a site that rejects these options of sbatch
 # trials_per_job: 4
 resources:                        # default, then a stage, then stage.entry
   default:
     # partition: cpu
     # account: my-project
     threads: 4                    # for each process
-    memory: 16GB                  # for each node
+    memory_per_rank: 16GB         # for each process; or `memory`, for each node
     time: 2h                      # for each job; training goes on in as many as it needs
   pretrain: {gpus: 1, time: 12h}  # or: {partition: gpu, nodes: 2, gpus: 8, engine: zero2}
   finetune: {gpus: 1}

@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import shutil
+import subprocess
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -22,6 +24,28 @@ def go_offline() -> None:
 def limit_threads(threads: int) -> None:
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"):
         os.environ[name] = str(threads)
+
+
+def nvidia_smi(*options: str) -> str | None:
+    """What the program prints, or None where it is not installed."""
+    if not shutil.which("nvidia-smi"):
+        return None
+    return subprocess.run(["nvidia-smi", *options], capture_output=True, text=True).stdout
+
+
+def gpu_share(jobs_per_gpu: int) -> float:
+    """Of a GPU's memory, for one job's tensors. Each job's CUDA context needs some besides."""
+    return 0.9 / jobs_per_gpu if jobs_per_gpu > 1 else 1.0
+
+
+def limit_gpu_memory(jobs_per_gpu: int) -> None:
+    """An equal share for each job, so that what fits doesn't depend on what runs beside it."""
+    if jobs_per_gpu > 1:
+        # torch reads only the first of these that is set.
+        names = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+        given = next(filter(None, map(os.environ.get, names)), None)
+        share = f"per_process_memory_fraction:{gpu_share(jobs_per_gpu):.4f}"
+        os.environ[names[0]] = f"{share},{given}" if given else share
 
 
 def keep_freed_memory() -> None:

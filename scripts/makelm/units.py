@@ -22,3 +22,7 @@ def _scaled(count: float, units: tuple[str, ...]) -> str:
             return f"{count:.3g}{unit}"
         count /= 1000
     return f"{count:.3g}{units[-1]}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -5,7 +5,7 @@ import torch
 from support.vaes import KNOWN, trained_vaes
 
 from makelm.cli.main import main
-from makelm.evaluation.vae.writing import analogy, interpolate
+from makelm.models.vae.writing import analogy, interpolate
 
 FIRST, SECOND = KNOWN[:2]
 

@@ -5,8 +5,8 @@ import shutil
 from support.studies import ROOT
 
 from makelm.cli.main import main
-from makelm.study.builder import build_graph
-from makelm.study.steps import Local
+from makelm.planning.graph import build_graph
+from makelm.planning.steps import Local
 
 
 def test_the_study_reads_only_its_own_folder(tmp_path):

@@ -1,16 +1,31 @@
-"""Apptainer alone builds the definition. A lock of one tiny wheel keeps this to seconds."""
+"""Apptainer alone builds the definition. A lock of one tiny wheel keeps this short."""
 
 import shlex
 import shutil
 import subprocess
-import zipfile
 
 import pytest
 from support.cluster_images import FAST_SQUASH
 from support.studies import ROOT
+from support.wheels import write_torch
 
 from makelm.errors import UserError
-from makelm.launch.images import Recipe, build_sif
+from makelm.launch.containers.images import Recipe, build_sif
+
+INFINIBAND = 'import ctypes; print(ctypes.CDLL("libibverbs.so.1").ibv_get_device_list.__name__)'
+# What Triton does before its first kernel.
+EXTENSION = """
+cd "$(mktemp -d)"
+cat > built.c <<END
+#include <Python.h>
+static PyModuleDef module = {PyModuleDef_HEAD_INIT, "built"};
+PyMODINIT_FUNC PyInit_built(void) { return PyModule_Create(&module); }
+END
+headers="$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
+gcc -shared -fPIC -I"$headers" -o built.so built.c
+python -c 'import built, nvidia.nccl; print(built.__name__, nvidia.nccl.cuda)'
+rm -r "$PWD"
+"""
 
 
 @pytest.fixture
@@ -22,18 +37,13 @@ def build(base_archive, tmp_path, monkeypatch):
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
     monkeypatch.setenv("PIP_INDEX_URL", "file:///no-index")
     monkeypatch.delenv("PIP_EXTRA_INDEX_URL", raising=False)
+    # The tests' Apptainer has no capabilities, and apt needs these.
+    monkeypatch.setenv("APPTAINER_ADD_CAPS", "CHOWN,DAC_OVERRIDE,FOWNER,FSETID,SETGID,SETUID")
 
-    def build(variant, torches):
+    def build(variant, torches, torch="default"):
         for version, cuda in torches.items():
-            with zipfile.ZipFile(tmp_path / f"torch-{version}-py3-none-any.whl", "w") as wheel:
-                info = f"torch-{version}.dist-info"
-                wheel.writestr("torch/__init__.py", "from . import version")
-                wheel.writestr("torch/version.py", f"cuda = {cuda!r}")
-                metadata = f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n"
-                wheel.writestr(f"{info}/METADATA", metadata)
-                wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n")
-                wheel.writestr(f"{info}/RECORD", "")
-        recipe = Recipe(variant, base_image=str(base_archive), assets=tmp_path)
+            write_torch(tmp_path, version, cuda)
+        recipe = Recipe(variant, base_image=str(base_archive), assets=tmp_path, torch=torch)
         sif = tmp_path / "containers" / "built.sif"
         build_sif(recipe, "apptainer", sif, shlex.split(FAST_SQUASH))
         return sif
@@ -41,16 +51,27 @@ def build(base_archive, tmp_path, monkeypatch):
     return build
 
 
-@pytest.mark.parametrize(("variant", "cuda"), [("cpu", "None"), ("cuda", "13.0")])
-def test_each_variant_takes_its_own_torch_and_keeps_no_inputs(build, variant, cuda):
-    sif = build(variant, {"2.13.0": "13.0", "2.13.0+cpu": None})
+def inside(sif, script):
+    return subprocess.check_output(["apptainer", "exec", sif, "sh", "-ec", script], text=True)
+
+
+@pytest.mark.parametrize(
+    ("variant", "torch", "cuda"),
+    [("cpu", "default", "None"), ("cuda", "default", "13.0"), ("cuda", "cu126", "12.6")],
+)
+def test_each_variant_takes_its_own_torch_and_keeps_no_inputs(build, variant, torch, cuda):
+    cuda_12 = {"2.13.0+cu126": "12.6"} if torch == "cu126" else {}
+    sif = build(variant, {"2.13.0": "13.0", "2.13.0+cpu": None, **cuda_12}, torch)
     code = "import glob, torch; print(torch.version.cuda, glob.glob('/run/[ws]*/*'))"
-    printed = subprocess.check_output(["apptainer", "exec", sif, "python", "-c", code], text=True)
-    assert printed == f"{cuda} []\n"
+    assert inside(sif, f'python -c "{code}"') == f"{cuda} []\n"
+    assert inside(sif, f"python -c '{INFINIBAND}'") == "ibv_get_device_list\n"
+    if variant == "cuda":
+        assert inside(sif, EXTENSION) == f"built {cuda}\n"
 
 
-def test_the_cpu_image_refuses_the_cuda_build(build, tmp_path, capfd):
+@pytest.mark.parametrize(("variant", "torch"), [("cpu", "default"), ("cuda", "cu126")])
+def test_no_other_build_is_taken_in_place_of_the_one_asked(build, tmp_path, capfd, variant, torch):
     with pytest.raises(UserError, match="failed"):
-        build("cpu", {"2.13.0": "13.0"})
+        build(variant, {"2.13.0": "13.0"}, torch)
     assert "Set PIP_EXTRA_INDEX_URL" in capfd.readouterr().err
     assert not list(tmp_path.glob("containers/*.sif*"))

@@ -4,10 +4,11 @@ import subprocess
 import time
 
 import pytest
+from support.own_models import write_own_models
 from support.profiles import copy_profile, holdable_study, losses
 
-from makelm.launch.container import Container, wrap
-from makelm.launch.image_store import prepare
+from makelm.launch.containers.runtime import Container, wrap
+from makelm.launch.containers.store import prepare
 
 
 def test_a_study_runs_in_the_image_and_equals_the_local_run(podman_image, tmp_path):
@@ -15,6 +16,9 @@ def test_a_study_runs_in_the_image_and_equals_the_local_run(podman_image, tmp_pa
     resources = {"default": {"threads": 1}}
     profile = copy_profile("local", tmp_path / "profile", container=container, resources=resources)
     project, local = holdable_study(tmp_path / "a study"), holdable_study(tmp_path / "local")
+    for one in (project, local):  # Its file and the package that it imports must be bound.
+        write_own_models(one.folder / "code")
+        one.study["pretrain"]["bert"]["model"]["type"] = "code/derived.py:SineBert"
     project.makelm("run", "--profile", profile)
     local.run()
 

@@ -9,9 +9,9 @@ import subprocess
 import pytest
 
 from makelm.errors import UserError
-from makelm.launch.container import PACKAGE, PYTHON, Container, wrap
-from makelm.launch.image_store import prepare
-from makelm.launch.images import this_machine
+from makelm.launch.containers.images import this_machine
+from makelm.launch.containers.runtime import PACKAGE, PYTHON, Container, wrap
+from makelm.launch.containers.store import prepare
 
 
 @pytest.fixture(params=["podman", "apptainer"])

@@ -9,12 +9,11 @@ from hypothesis import strategies as st
 from support.corpora import WORDS, trained_tokenizer
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
-from makelm.data.corpus import encoder as encoder_module
-from makelm.data.corpus import word_cache
-from makelm.data.corpus.encoder import Encoder
-from makelm.data.corpus.word_cache import tokenizes_word_by_word
+from makelm.data.corpus import encoding as encoder_module
+from makelm.data.corpus import encoding as word_cache
+from makelm.data.corpus.encoding import Encoder, tokenizes_word_by_word
 from makelm.data.download.hub_model import locate_tokenizer
-from makelm.data.tokenizer_files import load_tokenizer
+from makelm.data.tokenizers.loading import load_tokenizer
 from makelm.errors import UserError
 
 FRAGMENTS = [

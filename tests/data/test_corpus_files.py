@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from makelm.errors import UserError
-from makelm.study.corpus_files import corpus_format, list_corpus_files
+from makelm.planning.corpus_files import corpus_format, list_corpus_files
 
 
 def touch(folder, names):

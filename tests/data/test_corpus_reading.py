@@ -11,14 +11,22 @@ from hypothesis import strategies as st
 from support.corpora import documents_of, sample_texts, write_jsonl
 
 from makelm.data.corpus import documents, sources
-from makelm.data.corpus.documents import Reading
-from makelm.data.corpus.pieces import plan_pieces
-from makelm.data.corpus.sentences import split_sentences
+from makelm.data.corpus.documents import split_sentences
+from makelm.data.corpus.reader import Corpus
 from makelm.errors import UserError
 
 TEXTS = ["The first one is here.", "A caf\u00e9 \u2013 it\u2019s second.", "Third"]
 PLAIN = "\n\n".join(TEXTS) + "\n"
 JSONL = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
+
+
+def with_long_window(content):
+    """As `zstd --long=31` writes to a pipe."""
+    options = zstandard.ZstdCompressionParameters(window_log=31)
+    writer = zstandard.ZstdCompressor(compression_params=options).compressobj()
+    return writer.compress(content) + writer.flush()
+
+
 SAME_CORPUS = {
     "clean.txt": PLAIN.encode(),
     "bom.txt": PLAIN.encode("utf-8-sig"),
@@ -30,6 +38,7 @@ SAME_CORPUS = {
     "padded.txt": ("\n \n" + PLAIN.replace("\n", " \n\t").rstrip()).encode(),
     "packed.txt.gz": gzip.compress(PLAIN.encode("cp1252")),
     "frames.txt.zst": b"".join(zstandard.compress(f"{text}\n\n".encode()) for text in TEXTS),
+    "long.txt.zst": with_long_window(PLAIN.encode()),
     "rows.jsonl": JSONL.encode(),
     "utf16.jsonl": JSONL.encode("utf-16"),
     "joined.jsonl": b"".join(line.encode("utf-8-sig") for line in JSONL.splitlines(True)),
@@ -97,7 +106,7 @@ def test_large_files_are_cut_into_pieces(tmp_path):
     (tmp_path / "a.txt").write_bytes("\r\n\r\n".join(texts).encode())
     write_jsonl(tmp_path / "a.jsonl", texts)
     for path in tmp_path.iterdir():
-        assert len(plan_pieces([path], Reading(), 1000)) >= 8
+        assert len(Corpus([path], {}, 1000).pieces) >= 8
         assert documents_of(path, piece_bytes=1000) == texts
         assert documents_of(path, piece_bytes=1000, max_documents=37) == texts[:37]
     with pytest.raises(UserError, match="'id' holds int64"):
@@ -120,6 +129,7 @@ FAULTS = {
     "mixed.txt": (PLAIN.encode() + b"\ncaf\xe9\n", "line 7: byte 0xe9"),
     "cut.txt.gz": (gzip.compress(PLAIN.encode())[:-9], "is cut off"),
     "cut.txt.zst": (zstandard.compress(PLAIN.encode())[:-2], "is cut off"),
+    "junk.txt.zst": (zstandard.compress(PLAIN.encode()) + b"no frame", "is cut off or damaged"),
     "cut.parquet": (b"PAR1" + bytes(50), "is cut off"),
     "lfs.jsonl": (b"version https://git-lfs", "git lfs pull"),
     "binary": (b"\x7fELF" + bytes(200), "zero bytes"),

@@ -1,4 +1,4 @@
-"""Corpora of awkward shapes give the shards of the clean one, or a message with the cure."""
+"""Corpora of awkward shapes give the shards of the clean one, or a message with the hint."""
 
 import json
 

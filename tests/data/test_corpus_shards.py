@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 from support.corpora import sample_texts, trained_tokenizer, write_jsonl
 from support.step_contexts import attempt_context, folder_bytes
 
-from makelm.data.corpus import merging, pieces
-from makelm.data.corpus.duplicates import flag_duplicates
+from makelm.config.resources import Resources
+from makelm.data.corpus import merging, reader
+from makelm.data.corpus.merging import flag_duplicates
 from makelm.data.corpus.shards import merge_shards, tokenize_pieces
 from makelm.data.megatron import MegatronReader
 from makelm.data.token_stream import shard_prefixes
-from makelm.data.tokenizer_files import load_tokenizer
+from makelm.data.tokenizers.loading import load_tokenizer
 from makelm.errors import UserError
-from makelm.study.resources import Resources
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +67,7 @@ def test_the_output_is_the_same_for_any_pieces_jobs_and_memory(
     plain = prepare(texts, "plain", **settings)
     result = merge_shards(plain)
     assert len(shard_prefixes(plain.folder, "train")) > 2
-    monkeypatch.setattr(pieces, "_MIN_PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(reader, "_MIN_PIECE_BYTES", piece_bytes)
     split = replace(prepare(texts, "split", **settings), resources=Resources(memory=memory))
     for part in reversed(range(parts)):
         assert tokenize_pieces(replace(split, part=part, num_parts=parts))["pieces"] > 0
@@ -76,7 +76,7 @@ def test_the_output_is_the_same_for_any_pieces_jobs_and_memory(
 
 
 def test_a_restart_with_other_jobs_does_only_the_missing_pieces(prepare, monkeypatch):
-    monkeypatch.setattr(pieces, "_MIN_PIECE_BYTES", 1)
+    monkeypatch.setattr(reader, "_MIN_PIECE_BYTES", 1)
     context = prepare(sample_texts(9))
     assert tokenize_pieces(replace(context, part=0, num_parts=3)) == {"pieces": 3}
     assert tokenize_pieces(replace(context, part=0, num_parts=2)) == {"pieces": 3}
@@ -86,7 +86,7 @@ def test_a_restart_with_other_jobs_does_only_the_missing_pieces(prepare, monkeyp
 def test_pieces_that_were_cut_elsewhere_are_not_reused(prepare, monkeypatch):
     context = prepare(sample_texts(9))
     tokenize_pieces(context)
-    monkeypatch.setattr(pieces, "_MIN_PIECE_BYTES", 1)
+    monkeypatch.setattr(reader, "_MIN_PIECE_BYTES", 1)
     assert merge_shards(context)["train"]["documents"] == 9
 
 

@@ -1,6 +1,7 @@
 """Hub downloads, through the real clients, against a loopback server."""
 
 import json
+import random
 
 import pyarrow.parquet
 import pytest
@@ -8,8 +9,8 @@ from support.hub_client import client_process
 from support.hub_server import HubServer, glue_parquet, parquet_bytes
 from support.step_contexts import attempt_context, folder_bytes
 
-from makelm.data.labelled.examples import Examples, load_examples
-from makelm.data.labelled.prepare import prepare_task
+from makelm.benchmarks.glue.examples import Examples, load_examples
+from makelm.benchmarks.glue.prepare import prepare_task
 from makelm.errors import UserError
 from makelm.store.lock_file import read_pins
 
@@ -18,6 +19,8 @@ TOKENIZER = "makelm.data.download.hub_model:download_tokenizer"
 LOCATE = "makelm.data.download.hub_model:locate_tokenizer"
 CORPUS = "makelm.data.download.hub_dataset:download_corpus"
 TASK = "makelm.data.download.hub_dataset:download_task"
+METRIC = "makelm.data.download.metric:download_metric"
+OBSERVED = "support.hub_client:observed"
 OFFLINE = {"huggingface_hub.constants.HF_HUB_OFFLINE": True}
 SMALL_PARTS = {
     "makelm.data.download.hub_dataset.BATCH_ROWS": 4,
@@ -132,7 +135,7 @@ def test_a_tokenizer_is_located_by_folder_or_name_and_then_offline(hub, call, tm
     assert folder_bytes(folder) == BASICS
     assert call(LOCATE, "acme/words", patches=OFFLINE) == folder
     assert (call(LOCATE, "acme/words@v2") / "vocab.txt").read_bytes() == b"v2"
-    with pytest.raises(UserError, match="is no folder"):
+    with pytest.raises(UserError, match="is not a folder"):
         call(LOCATE, str(tmp_path / "absent"))
 
 
@@ -172,6 +175,104 @@ def test_a_corpus_continues_in_the_middle_of_a_source_file(hub, call, tmp_path):
     call(CORPUS, context, patches=SMALL_PARTS)
     assert texts_in(context.folder) == DOCUMENTS
     assert (context.folder / "part-00001.parquet").stat().st_ino == finished
+
+
+def noise(rows, size):
+    """Texts that don't compress."""
+    draw = random.Random(size)
+    return [draw.randbytes(size // 2).hex() for _ in range(rows)]
+
+
+def served(hub, repo):
+    return sum(size for path, size in hub.served.items() if f"{repo}/resolve" in path)
+
+
+@pytest.mark.parametrize("row_group_size", [1000, 12_000])
+def test_stopping_early_in_a_shard_leaves_no_reader_behind(hub, call, tmp_path, row_group_size):
+    repo, texts = f"acme/large-{row_group_size}", noise(12_000, 2000)
+    shard = parquet_bytes({"text": texts}, row_group_size=row_group_size)
+    hub.add_dataset(repo, {"en": {"train": [shard]}})
+    context = corpus_context(tmp_path, repo, max_documents=1500)
+    threads, _ = call(OBSERVED, CORPUS, context)
+    assert texts_in(context.folder) == texts[:1500]
+    assert threads == {"MainThread"}  # Any other could outlive the interpreter, and abort it.
+    assert served(hub, repo) < len(shard) / 2
+
+
+def test_only_the_text_column_is_fetched(hub, call, tmp_path):
+    texts = noise(4000, 200)
+    columns = {"html": noise(4000, 2000), "text": texts, "url": noise(4000, 100)}
+    hub.add_dataset("acme/wide", {"en": {"train": [parquet_bytes(columns, row_group_size=700)]}})
+    context = corpus_context(tmp_path, "acme/wide")
+    call(CORPUS, context)
+    assert texts_in(context.folder) == texts
+    # The footer, of 64 KiB at least, is read for the columns' names and again for the rows.
+    assert 4000 * 200 < served(hub, "acme/wide") < 1.05 * 4000 * 200 + 2 * 65536
+
+
+def test_small_row_groups_share_requests(hub, call, tmp_path):
+    texts = noise(4000, 1000)
+    shard = parquet_bytes({"id": range(4000), "text": texts}, row_group_size=40)
+    hub.add_dataset("acme/groups", {"en": {"train": [shard]}})
+    context = corpus_context(tmp_path, "acme/groups")
+    call(CORPUS, context)
+    assert texts_in(context.folder) == texts
+    assert len([path for _, path, wanted in hub.requests if wanted and "acme/groups" in path]) < 12
+
+
+def test_a_card_may_filter_rows_and_skip_damaged_files(hub, call, tmp_path):
+    shard = parquet_bytes({"text": ["a", "b", "c"], "score": [3, 1, 2]})
+    splits = {"en": {"train": [shard, b"not Parquet", shard]}}
+    hub.add_dataset("acme/card", splits, filters=[["score", ">", 1]], on_bad_files="skip")
+    context = corpus_context(tmp_path, "acme/card")
+    call(CORPUS, context)
+    assert texts_in(context.folder) == ["a", "c", "a", "c"]
+
+
+@pytest.mark.parametrize("place", [0.5, 1], ids=["page", "footer"])
+def test_a_shard_that_is_damaged_midway_is_named(hub, call, tmp_path, place):
+    shard = parquet_bytes({"text": noise(3000, 100)}, row_group_size=1000)
+    end = int(place * len(shard))
+    damaged = shard[: end - 110_000] + bytes(110_000) + shard[end:]
+    hub.add_dataset(f"acme/damaged-{place}", {"en": {"train": [shard, damaged]}})
+    with pytest.raises(UserError, match=r"can't be read .*train-00001-of-00002.parquet"):
+        call(CORPUS, corpus_context(tmp_path, f"acme/damaged-{place}"))
+
+
+METRIC_CODE = b"""
+import datasets
+import evaluate
+
+class Count(evaluate.Metric):
+    def _info(self):
+        features = datasets.Features({"predictions": datasets.Value("string")})
+        return evaluate.MetricInfo(description="", citation="", features=features)
+"""
+
+
+@pytest.mark.parametrize(
+    "function",
+    [MODEL, LOCATE, CORPUS, TASK, pytest.param(METRIC, marks=pytest.mark.slow)],
+    ids=lambda function: function.partition(":")[2],
+)
+def test_every_request_waits_out_a_rate_limit(hub, call, tmp_path, monkeypatch, function):
+    repo = f"acme/{function.partition(':')[2]}"
+    hub.add_model(repo, BASICS | {"model.safetensors": b"1"})
+    hub.add_corpus(repo, DOCUMENTS)
+    hub.commit("space", repo, {"download_metric.py": METRIC_CODE})
+    monkeypatch.setattr(hub, "rate_limit", {"RateLimit": '"api";r=0;t=200'})
+    monkeypatch.setattr(hub, "refusals", 7)  # More than the library's own retries.
+    monkeypatch.setattr(hub, "requests", [])
+    argument = repo if function == LOCATE else corpus_context(tmp_path, repo)
+    _, waits = call(OBSERVED, function, argument)
+    assert len(hub.requests) > 8
+    assert waits == [201] * (len(hub.requests) * 7 // 8)
+
+
+def test_a_rate_limit_that_lasts_ends_with_a_hint(hub, call, tmp_path, monkeypatch):
+    monkeypatch.setattr(hub, "rate_limit", {"Retry-After": "86400"})
+    with pytest.raises(UserError, match=r"limits the rate .* Run again later. Set HF_TOKEN"):
+        call(CORPUS, corpus_context(tmp_path, "acme/any"))
 
 
 def test_a_corpus_of_plain_jsonl_needs_no_card(hub, call, tmp_path):

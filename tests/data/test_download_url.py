@@ -6,13 +6,14 @@ import io
 import random
 import tarfile
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 import zstandard
 from support.loopback import FileServer
 from support.step_contexts import attempt_context, folder_bytes
 
-from makelm.data.download import archives, url
+from makelm.data.download import archives, rate_limits, url
 from makelm.errors import UserError
 
 CONTENT = random.Random(0).randbytes(5000)
@@ -82,13 +83,40 @@ def test_a_server_that_ignores_ranges_is_read_from_the_start(server, download):
 
 def test_retries_wait_longer_each_time_and_the_next_run_continues(server, download, monkeypatch):
     monkeypatch.setattr(url, "RETRY_DELAYS_SECONDS", (1, 2))
-    monkeypatch.setattr(url.time, "sleep", (waits := []).append)
+    monkeypatch.setattr("time.sleep", (waits := []).append)
     server.faults = [("drop", 1000), 503, 503]
     with pytest.raises(UserError, match=r"HTTP 503.*1,000 bytes so far are kept"):
         download()
     assert waits == [1, 2]
     assert download() == {"a.bin": CONTENT}
     assert ranges(server)[-1] == "bytes=1000-"
+
+
+@pytest.mark.parametrize(
+    ("headers", "expected"),
+    [
+        ({"Retry-After": "90"}, [91] * 4),
+        ({"Retry-After": "Thu, 01 Jan 1970 00:02:00 GMT"}, [21] * 4),
+        ({"ratelimit": '"api";r=0;t=55', "Retry-After": "2"}, [56] * 4),
+        ({"RateLimit": '"api";r=40;t=55'}, [1, 2, 4, 8]),
+        ({"Retry-After": "soon"}, [1, 2, 4, 8]),
+    ],
+)
+def test_a_rate_limit_is_waited_out(server, download, monkeypatch, caplog, headers, expected):
+    clock = SimpleNamespace(sleep=(waits := []).append, time=lambda: 100)
+    monkeypatch.setattr(rate_limits, "time", clock)
+    server.rate_limit, server.refusals = headers, 4
+    assert download() == {"a.bin": CONTENT}
+    assert waits == expected
+    assert f"limits the rate of requests. Waiting {expected[0]} s" in caplog.messages[0]
+
+
+def test_a_rate_limit_is_waited_for_an_hour_at_most(server, download, monkeypatch):
+    monkeypatch.setattr(rate_limits, "time", SimpleNamespace(sleep=(waits := []).append))
+    server.rate_limit, server.refusals = {"Retry-After": "299"}, 100
+    with pytest.raises(UserError, match="over 60 minutes"):
+        download()
+    assert sum(waits) <= 3600 < sum(waits) + 300
 
 
 @pytest.mark.parametrize(("left", "requests"), [(b"stale", 2), (CONTENT * 2, 2), (CONTENT, 0)])

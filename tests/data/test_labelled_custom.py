@@ -1,15 +1,21 @@
 """A user's own task: columns and labels are inferred only where one reading is possible."""
 
+import json
+
 import pytest
 from support.hub_server import parquet_bytes
 from support.step_contexts import attempt_context
 
-from makelm.data.labelled.examples import Examples, load_examples
-from makelm.data.labelled.prepare import prepare_task
+from makelm.benchmarks.glue.examples import Examples, load_examples
+from makelm.benchmarks.glue.prepare import prepare_task
 from makelm.errors import UserError
 
 ROWS = "It is fine.,ham\nBuy it now!,spam\nSee you soon.,ham\nWin big today!,Spam\n"
 TEXTS = ["It is fine.", "Buy it now!", "See you soon.", "Win big today!"]
+
+
+def labelled(*labels):
+    return "".join(json.dumps({"text": "a", "label": label}) + "\n" for label in labels)
 
 
 @pytest.fixture
@@ -63,6 +69,23 @@ def test_listed_labels_fix_the_ids_which_files_may_use(prepare):
     assert splits["test"].labels is None
 
 
+@pytest.mark.parametrize(
+    ("found", "is_listed", "warns"),
+    [
+        ([-1, 1], False, False),
+        ([-2, -1, 0, 1, 2], False, False),
+        ([-1, 0, 1], False, True),
+        ([-1, 0, 1], True, False),
+        ([-1, 0, 1, 2], True, False),
+        (["[NEG]", "[POS]"], False, False),
+    ],
+)
+def test_real_label_sets_are_kept_and_a_doubt_is_told(prepare, caplog, found, is_listed, warns):
+    names = list(map(str, found))
+    assert prepare(labelled(*found), labels=names if is_listed else None)[0] == names
+    assert ("The label -1 is taken as a class" in caplog.text) == warns
+
+
 def test_regression_reads_decimal_commas(prepare):
     labels, splits = prepare("review;price\nfine;1,250\ndull;-0,5\n", kind="regression")
     assert (labels, splits["validation"]) == (None, Examples(["fine", "dull"], None, [1.25, -0.5]))
@@ -82,9 +105,15 @@ def test_regression_reads_decimal_commas(prepare):
         ("text,label\na,ham\nb,#N/A\n", {}, "line 3: '#N/A' looks like a missing or"),
         ("text;score\na;1,234\nb;12\n", {"kind": "regression"}, "line 2: '1,234' may be"),
         ("text,score\na,1\nb,nan\n", {"kind": "regression"}, "line 3: 'nan' is not a number"),
+        (labelled(0, 1, -1, 2), {}, r"line 3: beside 0 to 2, '-1' looks like .* \(1 of 4 rows"),
+        (labelled(-100, 1, 2, 3), {}, "line 1: beside 1 to 3, '-100' looks like the mark"),
+        (labelled("a", ["a", "b"]), {}, "line 2: 'label' holds .a, b., a list or an object"),
+        (labelled({"id": 1}, {"id": 0}), {}, "line 1: 'label' holds .* a list or an object"),
+        (parquet_bytes({"text": ["a", "b"], "label": [[0], [1]]}), {}, "row 1: .* a list or"),
+        ("text,label\na,['x']\nb,['y']\n", {}, "line 2: 'label' holds .* a list or an object"),
         ("body,kind\n" + ROWS, {}, "line 1: 'body, kind' may be a header or an example"),
     ],
-    ids=range(12),
+    ids=lambda value: value[:24] if isinstance(value, str) else "",
 )
 def test_what_is_ambiguous_is_refused_with_the_cure(prepare, content, custom, message):
     with pytest.raises(UserError, match=message):

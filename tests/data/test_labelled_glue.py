@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from support.hub_server import glue_parquet
 from support.step_contexts import attempt_context
 
-from makelm.data.labelled.examples import Examples, load_examples
-from makelm.data.labelled.glue_files import read_glue_file
-from makelm.data.labelled.prepare import prepare_task
+from makelm.benchmarks.glue.examples import Examples, load_examples
+from makelm.benchmarks.glue.glue_files import read_glue_file
+from makelm.benchmarks.glue.prepare import prepare_task
+from makelm.benchmarks.glue.tasks import ALL_TASKS
 from makelm.errors import UserError
-from makelm.study.glue_tasks import ALL_TASKS
 
 SAMPLES = Path(__file__).parents[2] / "samples" / "glue"
 REAL_ROWS = {
@@ -141,10 +141,35 @@ def test_every_form_gives_the_same_examples(tmp_path, form):
     assert read(tmp_path, FORMS[form]) == CLEAN
 
 
-def test_two_stray_quotes_do_not_swallow_the_rows_between_them(tmp_path):
-    for delimiter in "\t,":
-        text = 'sentence|label\n"one|1\ntwo|0\nthree"|1\n'.replace("|", delimiter)
-        assert read(tmp_path, text, "sst2").first == ['"one', "two", 'three"']
+@pytest.mark.parametrize(
+    ("delimiter", "texts"), [("\t", ['"one', "two", 'three"']), (",", ["one,1\ntwo,0\nthree"])]
+)
+def test_rows_between_two_quotes_are_rows_in_tsv_and_a_cell_in_csv(
+    tmp_path, caplog, delimiter, texts
+):
+    text = 'sentence|label\n"one|1\ntwo|0\nthree"|1\n'.replace("|", delimiter)
+    assert read(tmp_path, text, "sst2").first == texts
+    assert "line 2: lines that look like rows stand between two quotes" in caplog.text
+
+
+LIKE_ROWS = st.lists(st.sampled_from(["a", "1", "0", ",", ";", "\n", '"', ", ", '" ']), max_size=6)
+
+
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@given(st.lists(LIKE_ROWS.map("".join), min_size=1, max_size=4), st.sampled_from(",;"))
+def test_csv_is_taken_as_parsed_however_much_its_cells_look_like_rows(
+    tmp_path_factory, cells, delimiter
+):
+    texts = [f"x{cell}{delimiter}1\ny" for cell in cells]
+    text = written([["sentence", "label"], *([one, 0] for one in texts)], delimiter=delimiter)
+    assert read(tmp_path_factory.getbasetemp(), text, "sst2").first == texts
+
+
+@pytest.mark.parametrize("form", ["JSON", "wrapped JSON", "JSONL"])
+def test_json_is_the_same_wherever_its_blocks_end(tmp_path, monkeypatch, form):
+    for size in range(1, 40):
+        monkeypatch.setattr("makelm.data.labelled.tables._BLOCK_CHARACTERS", size)
+        assert read(tmp_path, FORMS[form]) == CLEAN
 
 
 @pytest.mark.parametrize("first", ["text", "label", "sentence"])
@@ -213,6 +238,16 @@ def test_scores_have_one_fingerprint_as_tsv_decimal_commas_and_float32(tmp_path)
         ("sst2", "label,sentence\n1,fine\n0,slow, dull\n", "line 3: this row has 3 cells"),
         ("sst2", 'sentence,label\n"a, b",1\n"open,0\nc,1\n', "line 3: a quote"),
         ("sst2", '{"sentence": "a", "label": 1}\n{"sentence": ', "line 2: broken JSON"),
+        ("sst2", '[{"sentence": "a", "label": 1}\n', "line 2: broken JSON .a comma or the list's"),
+        ("sst2", '[{"sentence": "a", "label": 1},]', "line 1: broken JSON"),
+        ("sst2", '[{"sentence": "a", "label": 1}]\n[]', "line 2: broken JSON .more follows"),
+        ("sst2", '{"data": [\n{"sentence": "a"},\n{"sentence" 1}]}', "delimiter in line 3"),
+        (
+            "sst2",
+            '{"sentence": "a"}\n{"sentence": "b", "label": 1}',
+            "line 1: the label is missing",
+        ),
+        ("sst2", '{"sentence": "a", "label": [1]}', r"record 1: 'label' holds \[1\], a list or"),
         ("sst2", '{"sentence": "a", "label": 1, "label": 0}', "'label' is given twice"),
         ("sst2", '[{"sentence": null, "label": 1}]', "record 1: 'sentence' has no value"),
         ("sst2", "sentence,label,label\na,1,0\n", "two columns named 'label'"),

@@ -9,7 +9,7 @@ from support.step_contexts import folder_bytes
 
 from makelm.data.download.hub_model import locate_tokenizer
 from makelm.data.megatron import MegatronReader
-from makelm.data.tokenizer_files import load_tokenizer
+from makelm.data.tokenizers.loading import load_tokenizer
 from makelm.errors import UserError
 
 

@@ -6,10 +6,10 @@ import sentencepiece
 from support.corpora import sample_texts, trained_tokenizer
 from support.step_contexts import folder_bytes
 
-from makelm.data.corpus.train_tokenizer import _evenly
+from makelm.data.corpus.tokenizer_training import _evenly
 from makelm.data.download.hub_model import locate_tokenizer
-from makelm.data.plain_tokenizers import ROLES, load_plain_tokenizer
-from makelm.data.tokenizer_files import load_hf_tokenizer, load_tokenizer
+from makelm.data.tokenizers.loading import load_hf_tokenizer, load_tokenizer
+from makelm.data.tokenizers.plain import ROLES, load_plain_tokenizer
 from makelm.errors import UserError
 
 TEXT = "The Caf\u00e9\t's  river [MASK] <mask> <|endoftext|> \u6f22\u5b57 1984\n"

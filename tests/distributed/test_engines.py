@@ -45,6 +45,7 @@ RUNS = [
     *(("t5", engine) for engine in ("ddp", "zero2", "own-json", "tensor")),
     *((entry, "tensor") for entry in ("t5-packed", "llama-sft", "gpt2-sft")),
     *((entry, engine) for entry in ("lora", "p-tuning") for engine in ("ddp", "zero2", "own-json")),
+    *(("muon", engine) for engine in ("ddp", "zero1")),
     ("lm", "ddp"),
     ("elbo", "zero3"),
 ]
@@ -55,6 +56,7 @@ HANDOVERS = [
     ("gpt", "pipeline", "tensor"),
     ("llama", "tensor", "zero1"),
     ("vae", None, "own-json"),
+    *(("muon", *pair) for pair in (("zero1", "zero1"), ("zero1", None), (None, None))),
     ("frozen", "ddp", "zero2-offload"),
     *(("gpt", same, same) for same in ("ddp", "zero2", "zero3-offload", "tensor", "pipeline")),
 ]
@@ -65,6 +67,9 @@ QUICK = [
     ("t5", "tensor"),
     ("lm", "ddp"),
     ("gpt", "zero2", None),
+    *(("muon", engine) for engine in ("ddp", "zero1")),
+    ("muon", "zero1", "zero1"),
+    ("muon", None, None),
 ]
 
 
@@ -80,7 +85,7 @@ def over(runs):
 def runs(request, tmp_path_factory):
     tests = [item for item in request.session.items if item.path == request.path]
     wanted = {item.callspec.params["run"] for item in tests}
-    wanted |= {run[:2] for run in wanted if run[1:] == (run[1], run[1])}
+    wanted |= {run[:2] for run in wanted if run[1] and run[1:] == (run[1], run[1])}
     folder = tmp_path_factory.mktemp("engines")
     found = cases_of(every_objective(folder / "study"))
     tuning = instruction_tuning(folder / "instructions")
@@ -125,7 +130,7 @@ def test_a_stopped_run_goes_on_under_any_engine(runs, run):
     assert (case.workdir / "updates.txt").read_text() == "2"
     assert_agree(case, runs[entry])
     if first == second:
-        assert case.manifest.outputs == runs[entry, first].manifest.outputs
+        assert case.manifest.outputs == runs[(entry, first) if first else entry].manifest.outputs
 
 
 @over([("gpt", "pipeline"), ("bert", "ddp-accumulating"), ("lm", "ddp"), ("glue", "own-json")])

@@ -13,9 +13,9 @@ from support.troubles import STEPS, unbroken_case
 from support.vaes import tiny_vae, vae_project
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from makelm.training.causal_rows import CausalFeed
+from makelm.training.causal_rows import CausalDataLoader
 from makelm.training.engine import Engine
-from makelm.training.prefetch import Prefetcher
+from makelm.training.objective import Prefetcher
 
 
 class Readings(TorchDispatchMode):
@@ -69,7 +69,7 @@ def test_no_update_reads_a_value_back(tmp_path):
 
 def test_prefetched_batches_are_made_once_in_a_thread_and_change_nothing(tmp_path):
     unbroken = unbroken_case(tmp_path / "plain")
-    prepare, collate, threads = Engine._prepare, CausalFeed.collate, []
+    prepare, collate, threads = Engine._prepare, CausalDataLoader.collate, []
 
     def with_prefetching(engine, *arguments):
         engine._prefetcher = Prefetcher(engine.device)
@@ -81,7 +81,7 @@ def test_prefetched_batches_are_made_once_in_a_thread_and_change_nothing(tmp_pat
 
     with (
         mock.patch.object(Engine, "_prepare", with_prefetching),
-        mock.patch.object(CausalFeed, "collate", noted),
+        mock.patch.object(CausalDataLoader, "collate", noted),
     ):
         case = unbroken.copy(tmp_path / "ahead").run_here()
     assert len(threads) == STEPS

@@ -54,7 +54,7 @@ def test_ranks_that_a_scheduler_started_notice_a_death_by_themselves(tmp_path):
 def test_two_jobs_at_once_each_find_a_port(tmp_path):
     checks = [
         subprocess.Popen(
-            [sys.executable, "-m", "makelm.launch.ranks", tmp_path / name, "2"],
+            [sys.executable, "-m", "makelm.launch.ranks.check", tmp_path / name, "2"],
             stdout=subprocess.PIPE,
             text=True,
         )

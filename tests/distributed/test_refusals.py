@@ -1,4 +1,4 @@
-"""Resources that a step can't run with are refused at planning, with the cure."""
+"""Resources that a step can't run with are refused at planning, with the hint."""
 
 import json
 from dataclasses import replace
@@ -7,11 +7,11 @@ import pytest
 from support.gpt import tiny_gpt, tiny_lm
 from support.studies import Project, tiny_bert, tiny_glue
 
+from makelm.config.deepspeed_settings import deepspeed_settings
+from makelm.config.resources import Resources
 from makelm.errors import UserError
-from makelm.study.deepspeed_settings import deepspeed_settings
-from makelm.study.parallelism import check_parallelism
-from makelm.study.resources import Resources
-from makelm.study.steps import Local
+from makelm.planning.parallelism import check_parallelism
+from makelm.planning.steps import Local
 
 TWO, FOUR = {"ranks_per_node": 2}, {"ranks_per_node": 4}
 TENSOR, PIPELINE = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
@@ -51,7 +51,7 @@ def step_of(steps, entry):
         ("opt", TWO | PIPELINE, "not for opt"),
         ("bert", TWO | TENSOR, "not for 'objective: mlm'"),
         ("on_bert", TWO | TENSOR, "not for bert"),
-        ("on_gpt", TWO | PIPELINE, "is for pretraining with 'objective: clm'"),
+        ("on_gpt", TWO | PIPELINE, "is for pretraining a causal LM"),
         ("gpt", ZERO | TENSOR, "ZeRO doesn't combine"),
         ("lamb", ZERO, "lamb would see only a part"),
         ("lamb", TWO | TENSOR, "lamb would see only a part"),

@@ -1,8 +1,6 @@
-"""The manual's profiles can run a study, and its example of a new benchmark gives a score."""
+"""The manual's profiles can run a study."""
 
-import importlib
 import re
-import sys
 
 import pytest
 import yaml
@@ -10,7 +8,7 @@ from support.gpt import tiny_gpt
 from support.studies import ROOT, Project, tiny_bert, tiny_glue
 
 from makelm.launch.profile import check_profile, read_profile
-from makelm.study.parallelism import check_parallelism
+from makelm.planning.parallelism import check_parallelism
 
 
 def blocks(page, language):
@@ -30,28 +28,3 @@ def test_the_resources_shown_work_together(page, tmp_path):
     check_profile(plan, profile)
     for step in plan.todo.values():
         check_parallelism(step, profile.resources_for(step), plan.graph.steps)
-
-
-@pytest.fixture
-def added_modules(tmp_path, monkeypatch):
-    """Each block of Python becomes the module that its first line names."""
-    names = []
-    for number, code in enumerate(blocks("architecture.md", "python")):
-        folder, name = re.match(r"# ([\w/]+)/(\w+)\.py\n", code).groups()
-        package = importlib.import_module(f"makelm.{folder.replace('/', '.')}")
-        (home := tmp_path / str(number)).mkdir()
-        (home / f"{name}.py").write_text(code)
-        monkeypatch.setattr(package, "__path__", [*package.__path__, str(home)])
-        names.append(f"{package.__name__}.{name}")
-    yield
-    for name in names:
-        sys.modules.pop(name, None)
-
-
-def test_the_example_benchmark_scores_a_model(added_modules, tmp_path):
-    (tmp_path / "model").mkdir()
-    (tmp_path / "model" / "config.json").write_text('{"model_type": "bert"}')
-    (tmp_path / "model" / "model.safetensors").write_bytes(bytes(250_000))
-    project = Project(tmp_path, evaluate={"size": {"benchmark": "size", "models": "./model"}})
-    project.run()
-    assert [float(row["value"]) for row in project.rows(metric="MB")] == [0.25]

@@ -9,11 +9,11 @@ import yaml
 from support.corpora import trained_tokenizer
 from support.studies import ROOT, write_corpus
 
+from makelm.config.schema import Study
 from makelm.data.megatron import write_megatron
-from makelm.data.tokenizer_files import load_tokenizer
+from makelm.data.tokenizers.loading import load_tokenizer
 from makelm.launch.profile import ProfileSettings, read_profile
-from makelm.study.builder import build_graph
-from makelm.study.schema import Study
+from makelm.planning.graph import build_graph
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = {
@@ -46,6 +46,14 @@ def folder(tmp_path_factory):
     (data / "reviews").mkdir()
     for split in ("train", "dev"):
         (data / "reviews" / f"{split}.csv").write_text("text,label\nFine.,good\nDull.,bad\n")
+    for name in (
+        "wnut17/train.conll",
+        "wnut17/dev.conll",
+        "squad/train-v1.1.json",
+        "squad/dev-v1.1.json",
+    ):
+        (data / name).parent.mkdir(exist_ok=True)
+        (data / name).write_text(name)  # Planning doesn't read them.
     with write_megatron(data / "codeparrot_content_document", "uint16") as writer:
         writer.add(np.arange(3))
     model = load_tokenizer(trained_tokenizer(folder / "tokenizer", "bpe")).backend.model
@@ -68,7 +76,8 @@ def completed(part):
     return study
 
 
-@pytest.mark.parametrize("name", BLOCKS)
+# test_own_code.py runs that page's.
+@pytest.mark.parametrize("name", [name for name in BLOCKS if not name.startswith("own-code")])
 def test_a_config_in_the_manual_is_accepted(name, folder, tmp_path):
     shown = yaml.safe_load(BLOCKS[name].replace(" /data/", " data/"))
     if shown.keys() <= ProfileSettings.model_fields.keys():
@@ -105,3 +114,8 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     listed = set(re.findall(r"\(docs/([\w-]+\.md)", PAGES[0].read_text()))
     assert listed == {page.name for page in PAGES[1:]}
+
+
+def test_the_readme_shows_the_default_studys_pretraining():
+    default = yaml.safe_load((ROOT / "config.yaml").read_text())
+    assert yaml.safe_load(BLOCKS["README.md-1"])["pretrain"] == default["pretrain"]

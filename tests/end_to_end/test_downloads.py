@@ -48,5 +48,6 @@ def test_what_only_a_download_reveals_is_refused_right_after_it(hub, tmp_path):
     message = "finetune.glue.max_length: hf://acme/short: the model takes 16 tokens, not 32"
     assert message in done.stderr
     assert "Traceback" not in done.stderr
-    assert not (project.workdir / "store" / "finetune").exists()
+    (left,) = project.workdir.glob("store/finetune/*/*")
+    assert left.name == "failure.txt" and message in left.read_text()
     assert message in project.makelm("plan", expect=2).stderr

@@ -70,6 +70,7 @@ def unbroken(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("stage", "change"), [("finetune", 30), ("report", 20)])
+@pytest.mark.studies
 def test_sigkill_in_a_later_stage_leaves_the_same_tables(unbroken, tmp_path, stage, change):
     project = kills.every_stage(tmp_path, unbroken.study["datasets"]["text"])
     kills.start_before(stage, project, unbroken)

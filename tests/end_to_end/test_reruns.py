@@ -9,6 +9,8 @@ from collections import Counter
 import pytest
 from support.studies import ROOT, Project, tiny_bert, tiny_glue, write_corpus
 
+pytestmark = pytest.mark.studies
+
 # Ends the process outright in its second trial, as the kernel's OOM killer would.
 CRASHING_OPTIMIZER = """
 import os, pathlib, torch

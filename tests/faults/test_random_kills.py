@@ -1,13 +1,17 @@
 """SIGKILL at 30 seeded moments, five in each stage. The same command then ends the same."""
 
 import functools
+import os
 import random
+from unittest import mock
 
 import pytest
 from support import kills
 from support.loopback import FileServer
+from support.nodes import on_node
 
-from makelm.study.steps import STAGES
+from makelm.locks.lease import leased_paths
+from makelm.planning.steps import STAGES
 
 pytestmark = pytest.mark.faults
 
@@ -51,3 +55,21 @@ def test_a_killed_run_ends_with_the_same_tables(
     delay = draw.choice([0, draw.uniform(0, 0.01)])
     kills.run_watched(project, stage, 1 + int(share * changes_in(stage)), delay)
     kills.assert_ends_the_same(project, unbroken)
+
+
+@pytest.mark.parametrize(
+    ("stage", "flock"), [("preprocess", "local"), ("pretrain", "always"), ("finetune", "ENOSYS")]
+)
+def test_another_node_finishes_a_killed_run_where_flock_does_not_reach(
+    stage, flock, corpus, unbroken, changes_in, tmp_path
+):
+    project, halfway = kills.every_stage(tmp_path, corpus), changes_in(stage) // 2
+    kills.start_before(stage, project, unbroken)
+    with mock.patch.dict(os.environ, on_node("a", flock)):
+        kills.run_watched(project, stage, halfway)
+    assert len(leased_paths(project.workdir / "store" / "locks")) > 1  # The launch's and a step's.
+    with mock.patch.dict(os.environ, on_node("b", flock, expiry=2)):
+        kills.assert_ends_the_same(project, unbroken)
+        # A step that was killed just after its manifest is never locked again by a run.
+        project.makelm("gc", "--delete")
+    assert not leased_paths(project.workdir / "store" / "locks")

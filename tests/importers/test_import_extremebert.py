@@ -7,7 +7,7 @@ from makelm.assets import assets_folder
 from makelm.errors import UserError
 from makelm.importers.formats import import_file
 from makelm.importers.output import write_import
-from makelm.study.builder import build_graph
+from makelm.planning.graph import build_graph
 
 
 def test_settings_reach_the_study_and_the_profile(tmp_path):

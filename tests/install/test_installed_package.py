@@ -63,10 +63,11 @@ def test_init_and_run(way, tmp_path, monkeypatch):
     run(makelm, "plan", cwd=study)
     run(makelm, "plan", "recipes/laptop.yaml", "--profile", "fugaku", cwd=study)
     config = yaml.safe_load((study / "config.yaml").read_text())
+    one_run = {"steps": 10, "matrix": {}, "seeds": [0]}
     short = {
         "datasets": config["datasets"],
-        "pretrain": {"bert": config["pretrain"]["bert"] | {"steps": 10}},
-        "finetune": {"glue": config["finetune"]["glue"] | {"tasks": ["sst2"], "epochs": 1}},
+        "pretrain": {"gpt": config["pretrain"]["gpt"] | one_run},
+        "finetune": {"glue": config["finetune"]["glue"] | {"epochs": 1}},
     }
     (study / "config.yaml").write_text(yaml.safe_dump(short))
     printed = run(makelm, "run", cwd=study)
@@ -74,7 +75,7 @@ def test_init_and_run(way, tmp_path, monkeypatch):
     assert "SST-2" in printed
     with (study / "results" / "runs.csv").open(newline="") as file:
         rows = {(row["entry"], row["metric"], row["status"]) for row in csv.DictReader(file)}
-    assert rows == {("bert", "loss", "ok"), ("glue", "accuracy", "ok")}
+    assert rows == {("gpt", "loss", "ok"), ("glue", "accuracy", "ok")}
     assert "SST-2" in (study / "results" / "report.html").read_text()
 
     # This builder lists what it was given, in place of the image.

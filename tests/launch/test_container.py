@@ -10,9 +10,9 @@ import pytest
 from pydantic import ValidationError
 
 from makelm.errors import UserError
-from makelm.launch import images
-from makelm.launch.container import Container, Image, wrap
-from makelm.launch.image_store import prepare
+from makelm.launch.containers import images
+from makelm.launch.containers.runtime import Container, Image, wrap
+from makelm.launch.containers.store import prepare
 
 ARM_SIF = b"#!/usr/bin/env run-singularity\n\0SIF_MAGIC\x0001\x0004\0"
 IMAGE = Image("sha256:1", "sha256:1")
@@ -87,6 +87,16 @@ def test_a_rootless_engine_keeps_its_root_which_is_the_user(program, tmp_path):
     assert not any(word.startswith("--user") for word in argv)
 
 
+@pytest.mark.parametrize("runtime", ["docker", "podman"])
+@pytest.mark.parametrize("rootless", [False, True])
+def test_only_rootless_docker_gets_shared_memory_as_a_mount(runtime, rootless):
+    container, image = Container(runtime=runtime, image="a"), Image("1", "1", rootless=rootless)
+    argv = wrap(container, image, ["true"], folder=Path("/w"), home=Path("/w"))
+    mounted = any(word.endswith("destination=/dev/shm") for word in argv)
+    assert mounted == (runtime == "docker" and rootless)
+    assert ("--ipc=host" in argv) != mounted
+
+
 @pytest.mark.parametrize("runtime", ["docker", "podman", "apptainer", "singularity"])
 def test_without_the_runtime_nothing_runs_on_the_host(program, tmp_path, runtime):
     container = Container(runtime=runtime, image="makelm-cpu")
@@ -99,11 +109,13 @@ def test_without_the_runtime_nothing_runs_on_the_host(program, tmp_path, runtime
 
 
 def test_a_variable_name_cannot_carry_shell(tmp_path):
-    with pytest.raises(UserError, match="no variable name"):
+    with pytest.raises(UserError, match="not a variable name"):
         wrap(DOCKER, IMAGE, ["true"], folder=tmp_path, home=tmp_path, inherit=["A) x;;"])
 
 
-@pytest.mark.parametrize(("content", "message"), [(None, "makelm containers"), (b"", "is no SIF")])
+@pytest.mark.parametrize(
+    ("content", "message"), [(None, "makelm containers"), (b"", "is not a SIF")]
+)
 def test_a_missing_or_wrong_file_is_an_error(tmp_path, content, message):
     if content is not None:
         (tmp_path / "a.sif").write_bytes(content)
@@ -153,9 +165,7 @@ def test_an_index_password_reaches_the_build_only_as_a_secret(program, monkeypat
     assert {"torch.whl", "export PIP_EXTRA_INDEX_URL=https://me:password@index.invalid"} < set(seen)
 
 
-def test_impossible_builds_are_refused(tmp_path):
-    with pytest.raises(UserError, match="x86_64 only"):
-        images.Recipe("cuda", "aarch64")
+def test_apptainer_alone_builds_for_no_other_machine(tmp_path):
     other = next(machine for machine in images.PLATFORMS if machine != images.this_machine())
     with pytest.raises(UserError, match="only for this machine"):
         images.build_sif(images.Recipe(machine=other), "apptainer", tmp_path / "a.sif")

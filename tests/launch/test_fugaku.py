@@ -3,9 +3,11 @@
 import hashlib
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
+from support.nodes import through_llio
 from support.pjm import pjm  # noqa: F401
 from support.profiles import (
     ARM_SIF,
@@ -18,8 +20,10 @@ from support.profiles import (
 )
 
 from makelm.cli.main import main
-from makelm.launch.images import this_machine
-from makelm.launch.submitted import recorded
+from makelm.launch.containers.images import this_machine
+from makelm.launch.schedulers.submitted import recorded
+
+pytestmark = pytest.mark.studies
 
 # ruff: noqa: F811
 
@@ -55,7 +59,9 @@ def test_a_study_survives_every_fault_and_equals_the_local_run(pjm, project, tmp
     pjm.inject("node_failure", "pretrain")
     pjm.inject("time_out", "pretrain", when=str(project.workdir / "hold-8.reached"))
 
-    with in_background(plain_snakemake(project, profile), tmp_path / "log") as run:
+    # No lease expires here, so the job that meets its time limit has to give up its own.
+    command = [*through_llio(pjm), *plain_snakemake(project, profile)]
+    with in_background(command, tmp_path / "log") as run:
         run.until(lambda: "pjrls" in run.output)
         subprocess.run(["pjrls", pjm.jobs()[0]["jid"]], check=True)
         run.until(lambda: len(pjm.jobs()) == 5)
@@ -84,6 +90,61 @@ def test_a_study_survives_every_fault_and_equals_the_local_run(pjm, project, tmp
     assert losses(project) == pytest.approx(losses(local), abs=1e-4)
 
 
+@pytest.fixture
+def shipped_profile(tmp_path):
+    """Unedited, with its image built."""
+    profile = copy_profile("fugaku", tmp_path / "profile")
+    (profile / "containers").mkdir()
+    (profile / "containers" / "makelm-cpu-aarch64.sif").write_bytes(ARM_SIF)
+    return profile
+
+
+def doctor(login, profile, workdir):
+    command = [*login, sys.executable, "-m", "makelm", "doctor", "--submit", "--profile", profile]
+    return subprocess.run([*command, "--workdir", workdir], capture_output=True, text=True)
+
+
+def test_the_shipped_profile_passes_its_doctor_where_flock_stays_in_a_job(
+    pjm, shipped_profile, tmp_path
+):
+    done = doctor(through_llio(pjm), shipped_profile, tmp_path / "work")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "leases work in" in done.stdout and "all-reduce ok: 2 ranks" in done.stdout
+    (seen,) = tmp_path.glob("work/cache/doctor-*/lock-seen-on-*")
+    assert seen.name.endswith(f"job{pjm.jobs()[0]['jid']}")
+
+
+@pytest.mark.faults
+def test_the_doctor_refuses_a_workdir_where_renewals_do_not_show(pjm, shipped_profile, tmp_path):
+    login = [*through_llio(pjm, expiry=1), "NODE_RENEW=3600"]
+    done = doctor(login, shipped_profile, tmp_path / "work")
+    assert done.returncode == 2
+    assert "a compute node did not see the lock held here" in done.stdout
+
+
+@pytest.mark.faults
+def test_the_next_job_takes_over_the_step_of_a_node_that_failed(pjm, project, tmp_path):
+    profile = copy_profile(
+        "fugaku", tmp_path / "profile",
+        container={"runtime": "singularity", "image": "arm.sif"},
+        resources={"default": {"threads": 1}},
+    )  # fmt: skip
+    (profile / "arm.sif").write_bytes(ARM_SIF)
+    (project.workdir / "hold-8").touch()
+    pjm.inject("node_failure", "pretrain", when=str(project.workdir / "hold-8.reached"))
+
+    command = [*through_llio(pjm, expiry=30), *plain_snakemake(project, profile)]
+    with in_background(command, tmp_path / "log") as run:
+        run.until(lambda: "lost a node" in run.output)
+        (project.workdir / "hold-8").unlink()
+        run.finish()
+
+    (log,) = project.workdir.glob("launches/*/logs/pretrain_model-?.log")
+    assert f"on job{pjm.jobs()[-2]['jid']}. Waiting up to 30 s" in log.read_text()
+    assert len(project.manifests("pretrain")) == 1
+    project.makelm("verify")
+
+
 def test_a_refused_job_is_an_error_at_once(pjm, first_job):
     pjm.configure(groups=["hp1"])
     done = subprocess.run(first_job("exit 0"), capture_output=True, text=True)
@@ -109,8 +170,8 @@ def test_progress_earns_new_jobs_and_failures_do_not(pjm, first_job):
 
 def test_bad_input_in_one_step_lets_the_others_go_on_in_a_new_job(pjm, first_job):
     command = first_job("""
-        echo '[{"step": "a", "message": "a typo", "bad_input": true, "log": "none"}]' > failure
-        mkdir -p "$4/failures"; cp failure "$4/failures/$5.json"
+        echo '[{"step": "a", "key": "a", "message": "a typo", "bad_input": true, "log": "x"}]' > f
+        mkdir -p "$4/failures"; cp f "$4/failures/$5.json"
         key=$(grep -o '"key":"[0-9a-f]*' launches/*/jobs/1.json | head -1 | cut -d'"' -f4)
         if [ -d store/preprocess/$key/scratch/a ]; then exit 1; fi
         mkdir -p store/preprocess/$key/scratch/a; touch store/preprocess/$key/scratch/a/saved

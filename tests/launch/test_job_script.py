@@ -3,10 +3,10 @@
 from support.launches import freeze
 from support.studies import Project, tiny_bert, tiny_glue
 
-from makelm.launch.container import Container, Image
+from makelm.launch.containers.runtime import Container, Image
 from makelm.launch.job_script import job_script
 from makelm.launch.profile import read_profile
-from makelm.launch.site import Place, Site
+from makelm.launch.site import JobEnvironment, Site
 from makelm.store.store import Store
 
 
@@ -23,7 +23,9 @@ def test_the_local_model_beneath_two_adapters_and_the_files_that_it_links_to(tmp
     (lower / "base").symlink_to(model)
 
     def mounted():
-        place = Place([], Container(runtime="docker", image="a"), Image("sha256:1", "sha256:1"))
+        place = JobEnvironment(
+            [], Container(runtime="docker", image="a"), Image("sha256:1", "sha256:1")
+        )
         script = job_script(Site(read_profile(None), place, place), launch, job, submitted=False)
         return [str(folder) in script for folder in (model, blobs)]
 

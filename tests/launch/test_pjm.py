@@ -10,9 +10,19 @@ from pydantic import ValidationError
 from support.pjm import pjm  # noqa: F401
 
 from makelm.errors import UserError
-from makelm.launch.pjm import scheduler
-from makelm.launch.pjm.scheduler import State, cancel, live, read_row, status
-from makelm.launch.pjm.script import Job, Pjm, job_name, mpiexec, render
+from makelm.launch.schedulers import pjm as scheduler
+from makelm.launch.schedulers.pjm import (
+    JobRequest,
+    Pjm,
+    State,
+    cancel,
+    job_name,
+    live,
+    mpiexec,
+    read_row,
+    render,
+    status,
+)
 
 # ruff: noqa: F811
 
@@ -24,7 +34,7 @@ def submit(pjm, tmp_path, monkeypatch):
     monkeypatch.chdir(folder)
 
     def submit(shell, site=None, **needs):
-        job = Job(**{"name": "step", "seconds": 60, "log": folder / "job.log", **needs})
+        job = JobRequest(**{"name": "step", "seconds": 60, "log": folder / "job.log", **needs})
         return scheduler.submit(site or Pjm(), job, shell)
 
     return submit
@@ -47,7 +57,7 @@ def test_the_script_has_every_directive_of_a_fugaku_job():
         limits={"freq": 2200},
         variables={"PJM_LLIO_GFSCACHE": "/vol0003:/vol0004"},
     )
-    script = render(site, Job("pretrain/gpt", 7325, Path("log"), 2, 4), "true")
+    script = render(site, JobRequest("pretrain/gpt", 7325, Path("log"), 2, 4), "true")
     assert script.splitlines()[1:12] == [
         "#PJM -N pretrain_gpt",
         '#PJM -L "rscunit=rscunit_ft01,rscgrp=small"',

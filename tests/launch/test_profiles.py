@@ -8,16 +8,16 @@ from support.profiles import ARM_SIF, copy_profile, program
 from support.studies import ROOT, Project, tiny_bert, tiny_glue
 
 from makelm.cli.main import main
+from makelm.config.resources import Resources
 from makelm.errors import UserError
-from makelm.launch.container import Container
-from makelm.launch.images import this_machine
+from makelm.launch.containers.images import this_machine
+from makelm.launch.containers.runtime import Container
 from makelm.launch.job_script import job_script
 from makelm.launch.jobs import Capacity, make_jobs, requests
 from makelm.launch.launch import Launch
 from makelm.launch.profile import check_profile, read_profile
-from makelm.launch.site import find_cards, prepare_site
-from makelm.launch.slurm import Nodes, misfit
-from makelm.study.resources import Resources
+from makelm.launch.schedulers.slurm import Nodes, Request, why_unschedulable
+from makelm.launch.site import find_gpus, prepare_site
 
 
 @pytest.fixture(scope="module")
@@ -66,10 +66,16 @@ def test_a_copied_profile_keeps_its_image_out_of_the_installation(tmp_path, fold
         ("local", {"resources": {"pretrian": {}}}, "Did you mean 'pretrain'"),
         ("local", {"resources": {"pretrain": {"nodes": 2}}}, "takes Slurm or PJM"),
         ("local", {"resources": {"default": {"deepspeed_config": "no.json"}}}, "is missing"),
-        ("local", {"env": {"A;B": "1"}}, "no variable name"),
+        ("local", {"env": {"A;B": "1"}}, "not a variable name"),
         ("local", {"login": {"image": "a.sif"}}, "needs a `container`"),
         ("gpu", {"gpu_groups": [[0, 1], [1]]}, "listed twice"),
-        ("gpu", {"gpu_groups": ["0,1"]}, "no GPU id"),
+        ("gpu", {"gpu_groups": ["0,1"]}, "not a GPU id"),
+        ("gpu", {"gpu_groups": [[0, 1]], "jobs_per_gpu": 2}, "2 GPUs, and only a job of one"),
+        ("gpu", {"resources": {"pretrain": {"jobs_per_gpu": 2, "ranks_per_node": 2}}},
+         "2 processes, .* for 'pretrain'"),
+        ("slurm", {"jobs_per_gpu": 2}, "the scheduler hands out whole GPUs"),
+        ("slurm", {"slurm": {"omit": ["time"]}}, "Choose from: gres, mem"),
+        ("slurm", {"gpu_type": "a100:2"}, "gpu_type"),
         ("slurm", {"gpu_groups": [0]}, "the scheduler hands out"),
         ("slurm", {"python": "python3"}, "its own Python"),
         ("slurm", {"snakemake": {"slurm-array-jobs": "all"}}, "trials_per_job"),
@@ -90,12 +96,38 @@ def test_the_catalogue_gives_each_model_of_an_entry_its_own_resources(plan, prof
     assert given == {("bert", 1), ("other", 8)}
 
 
-def test_cores_are_divided_among_the_cards_and_not_among_a_clusters_jobs(plan, profile):
-    two_cards = Capacity(16, cards=[{"0": "0", "1": "1"}])
-    jobs = jobs_of("finetune_glue", plan, profile("gpu"), two_cards)
+def test_cores_are_divided_among_the_gpus_and_not_among_a_clusters_jobs(plan, profile):
+    two_gpus = Capacity(16, gpu_groups=[{"0": "0", "1": "1"}])
+    jobs = jobs_of("finetune_glue", plan, profile("gpu"), two_gpus)
     assert [(len(job.steps), job.resources.threads) for job in jobs] == [(2, 8), (2, 8)]
     bare, cluster = profile("slurm", resources={}), Capacity(50, is_cluster=True)
     assert {job.resources.threads for job in make_jobs(plan, bare, cluster)} == {1}
+
+
+@pytest.mark.parametrize(
+    ("pretrain", "gigabytes"),
+    [({}, 16), ({"gpus": 8, "nodes": 2}, 128), ({"gpus": 8, "memory": "40GB"}, 40),
+     ({"ranks_per_node": 2, "memory_per_rank": "3GB"}, 6)],
+)  # fmt: skip
+def test_the_shipped_slurm_profiles_memory_follows_the_ranks(plan, profile, pretrain, gigabytes):
+    shipped = profile("slurm").document.data["resources"]
+    changed = profile(
+        "slurm", resources={"default": dict(shipped["default"]), "pretrain": pretrain}
+    )
+    memory = {job.rule: job.resources.memory_mb for job in make_jobs(plan, changed, Capacity(1))}
+    assert memory["pretrain_model"] == Resources(memory=f"{gigabytes}GB").memory_mb
+    assert memory["train_tokenizer"] == Resources(memory="16GB").memory_mb
+
+
+def test_trials_are_dealt_out_to_every_share_of_a_gpu(plan, profile):
+    sharing, two_gpus = (
+        profile("gpu", jobs_per_gpu=2),
+        Capacity(16, gpu_groups=[{"0": "0", "1": "1"}]),
+    )
+    jobs = jobs_of("finetune_glue", plan, sharing, two_gpus)
+    assert [(len(job.steps), job.resources.threads) for job in jobs] == [(1, 4)] * 4
+    shares = {job.rule: job.resources.jobs_per_gpu for job in make_jobs(plan, sharing, two_gpus)}
+    assert (shares["finetune_glue"], shares["pretrain_model"]) == (2, 1)
 
 
 def test_more_gpus_than_exist_are_refused(plan, profile, monkeypatch):
@@ -103,7 +135,7 @@ def test_more_gpus_than_exist_are_refused(plan, profile, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     greedy = profile("gpu", resources={"pretrain": {"gpus": 3}})
     with pytest.raises(UserError, match=r"asks for 3 GPUs, but there are only 2 to use \(0, 1\)"):
-        find_cards(greedy, requests(plan, greedy))
+        find_gpus(greedy, requests(plan, greedy))
 
 
 def test_an_image_that_is_missing_or_cannot_run_here_is_refused(profile, tmp_path):
@@ -137,7 +169,7 @@ def test_requests_are_held_against_slurms_nodes(asked, problem):
         Nodes("gpu", 86400, 2, 32, 256000, "gpu:a100:4(S:0-1),shard:a100:8"),
         Nodes("gpu", 86400, 5, 32, 256000, "gpu:2"),
     ]
-    found = misfit(Resources(**asked), None, nodes)
+    found = why_unschedulable(Request.of(Resources(**asked)), nodes)
     assert problem in found if problem else found is None
 
 

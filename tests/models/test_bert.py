@@ -5,10 +5,10 @@ import torch
 import transformers
 from torch.nn import functional
 
+from makelm.benchmarks.glue.classification import Classifier
 from makelm.models import head_loss
-from makelm.models.dropout import attention, dropout
-from makelm.training.classification import Classifier
-from makelm.training.mlm import MaskedLm
+from makelm.models.attention import attention, dropout
+from makelm.objectives.mlm.steps import MaskedLm
 
 
 def make(auto_class, model_type, **more):

@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, BertConfig
 
 from makelm.errors import UserError
-from makelm.study.entries.clm import Clm
+from makelm.models.new_models import starting_model
+from makelm.objectives.clm.spec import Clm
 from makelm.training.causal_lm import CausalLm
-from makelm.training.clm import new_model
 
 RESIDUAL_OUTPUTS = ("c_proj", "o_proj", "down_proj")
 TYPES = [
@@ -25,7 +25,9 @@ TYPES = [
 
 def built(model, vocab_size=100, **changes):
     torch.manual_seed(0)
-    return new_model(Clm(**tiny_gpt(model, **changes)), tokenizer_of_size(vocab_size))
+    return starting_model(
+        Clm(**tiny_gpt(model, **changes)), {}, tokenizer_of_size(vocab_size), causal=True
+    )
 
 
 def batch_of(rows):

@@ -5,7 +5,7 @@ import json
 import pytest
 from support.studies import ROOT, Project
 
-from makelm.study.builder import build_graph
+from makelm.planning.graph import build_graph
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import yaml
 from support.studies import ROOT, Project
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from makelm.study.builder import build_graph
+from makelm.planning.graph import build_graph
 
 
 def recipe(name):

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import requests
 
+ESCAPE = "\ue00c"
 _ELEMENT = "element-6066-11e4-a52e-4f735466cecf"
 _FLAGS = [
     "--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage", "--hide-scrollbars",
@@ -46,6 +47,21 @@ class Browser:
     def text(self, selector):
         """Only what is displayed."""
         return self.send(f"/element/{self._find(selector)}/text", method="GET")
+
+    def click_at(self, x, y):
+        press = [{"type": f"pointer{way}", "button": 0} for way in ("Down", "Up")]
+        self._act("pointer", [{"type": "pointerMove", "x": x, "y": y}, *press])
+
+    def press(self, key):
+        self._act("key", [{"type": f"key{way}", "value": key} for way in ("Down", "Up")])
+
+    def _act(self, kind, actions):
+        self.send("/actions", {"actions": [{"type": kind, "id": kind, "actions": actions}]})
+
+    def wait_for(self, condition):
+        """Until the driver's limit for a script."""
+        script = f"setInterval(() => ({condition}) && arguments[0](), 20)"
+        self.send("/execute/async", {"script": script, "args": []})
 
     def back(self):
         self.send("/back", {})

@@ -1,13 +1,15 @@
 """Builds the cluster tests' real images, and keeps them until the lock or a recipe changes."""
 
+import hashlib
 import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from makelm.files import atomic, locked, write_text
-from makelm.launch.images import Recipe
+from makelm.files import atomic, write_text
+from makelm.launch.containers.images import Recipe
+from makelm.locks import locked
 
 CACHE = Path(os.environ.get("MAKELM_TEST_CACHE", Path.home() / ".cache" / "makelm-tests"))
 BASE_IMAGE = "localhost/makelm-test-base:bookworm"
@@ -65,7 +67,9 @@ def base_archive():
 
 def cpu_image():
     """The podman tag and the SIF of the CPU image, as `makelm containers` builds them."""
-    fingerprint = Recipe(base_image=base_image()).fingerprint()
+    recipe = Recipe(base_image=base_image())
+    parts = [recipe.name, recipe.base_image, recipe.torch, *map(Path.read_bytes, recipe.sources())]
+    fingerprint = hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
     tag, sif = f"localhost/makelm-test:{fingerprint}", CACHE / f"makelm-{fingerprint}.sif"
     with locked(CACHE / "build.lock"):
         if not (podman_has(tag) and sif.exists()):

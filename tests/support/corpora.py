@@ -2,13 +2,11 @@
 
 import json
 import random
-from collections import Counter
 
 from support.step_contexts import attempt_context
 
-from makelm.data.corpus.documents import Reading, keep_usable
-from makelm.data.corpus.pieces import plan_pieces
-from makelm.data.corpus.train_tokenizer import train_tokenizer
+from makelm.data.corpus.reader import Corpus
+from makelm.data.corpus.tokenizer_training import train_tokenizer
 
 PROSE = (
     "The river rivers carried it's they'll Small boats, past quiet towns. (and) "
@@ -39,7 +37,4 @@ def trained_tokenizer(folder, kind, texts=None, **settings):
 
 
 def documents_of(*files, piece_bytes=None, dropped=None, **settings):
-    reading = Reading(**settings)
-    pieces = plan_pieces(files, reading, piece_bytes)
-    texts = (text for piece in pieces for text in piece.documents(reading))
-    return list(keep_usable(texts, reading, Counter() if dropped is None else dropped))
+    return list(Corpus(files, settings, piece_bytes).documents(dropped))

@@ -32,6 +32,7 @@ def every_objective(folder):
         "bert": tiny_bert(model=_SHAPE | {"max_positions": 128}, **_PRETRAINING),
         "gpt": tiny_gpt(_SHAPE, **_PRETRAINING),
         "llama": tiny_gpt(_LLAMA, **_PRETRAINING | _SGD),
+        "muon": tiny_gpt(_SHAPE, **_PRETRAINING | {"optimizer": {"kind": "muon", "eps": 1e-4}}),
         "vae": tiny_vae(model=_SHAPE | {"latent_size": 3}, **_PRETRAINING),
     }
     tuning = TRAINING | {"dropout": 0, "max_eval_examples": 11}

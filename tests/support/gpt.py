@@ -1,6 +1,6 @@
 """Tiny causal-LM entries for `support.studies.Project`."""
 
-from makelm.data.tokenizer_files import TokenizerFiles
+from makelm.data.tokenizers.loading import TokenizerFiles
 
 
 def tiny_gpt(model=None, **changes):

@@ -13,6 +13,7 @@ import hashlib
 import io
 import json
 import re
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from urllib.parse import parse_qs
 
@@ -21,7 +22,7 @@ import pyarrow.parquet
 import yaml
 from support.loopback import FileServer
 
-from makelm.study.glue_tasks import ALL_TASKS
+from makelm.benchmarks.glue.tasks import ALL_TASKS
 
 _REPO = r"(?P<repo>[^/]+/[^/]+)"
 _ROUTES = (
@@ -77,7 +78,8 @@ class HubServer(FileServer):
 
     def commit(self, repo_type, repo, files, branch="main"):
         """Make `files`, a mapping of names to bytes, the branch's head. Returns the commit."""
-        commit = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
+        listing = sorted((name, _oid(content)) for name, content in files.items())
+        commit = hashlib.sha1(repr(listing).encode()).hexdigest()
         history = self.revisions.setdefault((repo_type, repo), {})
         history[branch] = history[commit] = (commit, files)
         return commit
@@ -88,12 +90,15 @@ class HubServer(FileServer):
             files = {path.name: path.read_bytes() for path in files.iterdir() if path.is_file()}
         return self.commit("model", repo, files, branch)
 
-    def add_dataset(self, repo, subsets):
-        """`subsets` maps a subset to its splits, and each split to the bytes of its shards."""
+    def add_dataset(self, repo, subsets, **card):
+        """`subsets` maps a subset to its splits, and each split to the bytes of its shards.
+
+        `card` has further settings for each subset in the dataset's card.
+        """
         files, configs = {}, []
         for subset, splits in subsets.items():
             patterns = [{"split": split, "path": f"{subset}/{split}-*"} for split in splits]
-            configs.append({"config_name": subset, "data_files": patterns})
+            configs.append({"config_name": subset, "data_files": patterns, **card})
             for split, shards in splits.items():
                 for index, shard in enumerate(shards):
                     files[f"{subset}/{split}-{index:05}-of-{len(shards):05}.parquet"] = shard
@@ -145,6 +150,7 @@ class HubServer(FileServer):
         return _json({"id": repo, "sha": commit, "siblings": [{"rfilename": n} for n in files]})
 
 
+@lru_cache(maxsize=32)
 def _oid(content):
     return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
 

@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 
 from makelm.cli.main import main
+from makelm.config.document import parse_document
 from makelm.importers.formats import import_file
 from makelm.importers.output import write_import
-from makelm.study.document import parse_document
 
 JOBS = Path(__file__).parents[1] / "importers" / "jobs"
 

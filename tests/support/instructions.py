@@ -36,7 +36,10 @@ def _trained_tokenizer():
     from tokenizers import ByteLevelBPETokenizer
 
     tokenizer = ByteLevelBPETokenizer()
-    texts = [path.read_text() for path in sorted(NI_SAMPLES.glob("tasks/*.json"))]
+    # Only the default split, so that a new sample task changes no golden value.
+    listings = (NI_SAMPLES / "splits" / "default").glob("*.txt")
+    tasks = sorted(name for path in listings for name in path.read_text().split())
+    texts = [(NI_SAMPLES / "tasks" / f"{name}.json").read_text() for name in tasks]
     texts += [
         "Definition: Positive Example - Input: Output: Now complete the following example"
     ] * 99
@@ -67,9 +70,8 @@ def tiny_model(folder, kind="t5", **changes):
     has_encoder = model_type in ("t5", "bart")
     ids = {"pad_token_id": PAD, "eos_token_id": END, "bos_token_id": None}
     ids |= {"decoder_start_token_id": PAD} if has_encoder else {}
-    config = transformers.AutoConfig.for_model(
-        model_type, vocab_size=VOCAB_SIZE, **ids | shape | changes
-    )
+    fields = {"vocab_size": VOCAB_SIZE} | ids | shape | changes
+    config = transformers.AutoConfig.for_model(model_type, **fields)
     torch.manual_seed(0)
     auto = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
     model = auto.from_config(config)

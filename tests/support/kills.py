@@ -7,9 +7,10 @@ import signal
 import subprocess
 from pathlib import Path
 
+from support.nodes import SITE
 from support.studies import Project, tiny_bert, tiny_glue, write_corpus
 
-from makelm.study.steps import STAGES
+from makelm.planning.steps import STAGES
 
 _RUN = ("run", "--", "--cores", "1")
 
@@ -46,6 +47,8 @@ def run_watched(project, stage, kill_at=0, delay=0.0):
     ledger, group = project.folder / "changes", project.folder / "group"
     ledger.unlink(missing_ok=True)
     search = [str(Path(__file__).with_name("killer")), os.environ.get("PYTHONPATH")]
+    if str(SITE) in (search[1] or ""):
+        del search[0]  # Python loads one sitecustomize, and a node's loads the killer.
     env = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, search)),
         "KILL_PLACES": os.pathsep.join(map(str, places)),

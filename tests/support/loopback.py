@@ -2,6 +2,7 @@
 
 import re
 import threading
+from collections import Counter
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -11,12 +12,15 @@ class FileServer:
     """Use as a context manager. `files` maps a path such as "/a.zip" to its bytes.
 
     Each request uses up one of `faults`: an HTTP status to answer with, or ("drop", n) to close
-    the connection after n bytes. `requests` records (method, path, Range header).
+    the connection after n bytes. `requests` records (method, path, Range header), and `served`
+    the bytes of content for each path. While `rate_limit` holds headers, each request is refused
+    with them and HTTP 429 `refusals` times before it is answered.
     """
 
     def __init__(self):
         self.files, self.faults, self.requests = {}, [], []
-        self.honours_range = True
+        self.honours_range, self.served = True, Counter()
+        self.rate_limit, self.refusals, self._refused = None, 1, Counter()
 
     def __enter__(self):
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -33,6 +37,12 @@ class FileServer:
         """The status, headers and content for a request."""
         return (200, {}, self.files[path]) if path in self.files else (404, {}, b"")
 
+    def is_limited(self, request):
+        if self.rate_limit is None:
+            return False
+        self._refused[request] = (self._refused[request] + 1) % (self.refusals + 1)
+        return self._refused[request] > 0
+
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
@@ -42,7 +52,9 @@ class _Handler(BaseHTTPRequestHandler):
         fault = owner.faults.pop(0) if owner.faults else None
         status, headers, content = owner.answer(unquote(address.path), address.query, body)
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
-        if isinstance(fault, int):
+        if owner.is_limited((self.command, self.path, self.headers["Range"], body)):
+            status, headers, content = 429, owner.rate_limit, b'{"error": "Too many requests."}'
+        elif isinstance(fault, int):
             status, content = fault, b""
         elif wanted and status == 200 and owner.honours_range:
             start, size = int(wanted[1]), len(content)
@@ -54,6 +66,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         if self.command != "HEAD":
+            owner.served[unquote(address.path)] += len(content)
             with suppress(ConnectionError):
                 self.wfile.write(content[: fault[1]] if isinstance(fault, tuple) else content)
 

@@ -113,3 +113,16 @@ def in_background(command, log, popen=subprocess.Popen):
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def scripted_run(folder, name, worker, *, until="train_tokenizer", patch="", **changes):
+    """A tiny study, and the command that runs its first jobs with Bash code as their worker.
+
+    `patch` is Python that runs in the launcher before makelm does.
+    """
+    project = Project(folder, pretrain={"bert": tiny_bert()})
+    python = program(folder / "python", worker)
+    profile = copy_profile(name, folder / "profile", container=None, python=python, **changes)
+    command = project.command("run", "--profile", profile, "--", "--until", until)
+    command[1:3] = ["-c", f"{patch}\nimport runpy; runpy.run_module('makelm', run_name='__main__')"]
+    return project, command

@@ -13,17 +13,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
 
+from makelm.config.resources import Resources
 from makelm.launch.jobs import Job
 from makelm.launch.launch import Launch
-from makelm.launch.ranks import join_team, start_collectives
-from makelm.launch.ranks_local import OWN_RANK, run_local_ranks
+from makelm.launch.ranks.local import OWN_RANK, run_local_ranks
+from makelm.launch.ranks.process_group import ProcessGroup, find_rank
 from makelm.launch.worker import Worker
+from makelm.planning.parallelism import check_parallelism
+from makelm.planning.steps import Step
 from makelm.store.execute import Executor
 from makelm.store.store import Store
 from makelm.store.time_limits import LIMITS, Paused
-from makelm.study.parallelism import check_parallelism
-from makelm.study.resources import Resources
-from makelm.study.steps import Step
 
 
 @dataclass
@@ -146,27 +146,34 @@ def _run(executor, step, pause_after):
 
 def _check_whole_weights_stay_alike(engine):
     """They drift apart if the ranks that share a layer draw different dropout for it."""
-    own = [weight.tolist() for weight in engine._trained if weight not in engine._cuts]
+    own = [weight.tolist() for weight in engine._trained if weight not in engine._shardings]
     for stage, weights in engine.gather((engine._stage_index, own)):
         assert stage != engine._stage_index or weights == own
 
 
 def _be_a_rank(folder, num_ranks):
-    team = join_team(folder, "test", num_ranks, lambda code, _: code, nodes=1)
+    group = ProcessGroup(find_rank(num_ranks), num_ranks)
+    group.rendezvous(folder, "test", one_node=True)
     try:
-        start_collectives(team, gpus=False)
+        group.init_collectives(gpus=False)
         for path, pause_after in json.loads((folder / "runs.json").read_text()):
             launch = Launch.at(Path(path))
             job = launch.read_job("1")
             print(launch.workdir.name, file=sys.stderr)
             executor = Executor(
-                Store(launch.workdir), job.resources, {}, None, team.rank, team.gather
+                Store(launch.workdir),
+                job.resources,
+                {},
+                None,
+                group.rank,
+                group.gather,
+                reuses=True,
             )
             _run(executor, job.steps[0], pause_after)
     except Exception:
-        logging.exception("rank %d", team.rank)
-        team.abort(1)
-    team.finish(0)
+        logging.exception("rank %d", group.rank)
+        group.abort(1)
+    group.finish(0)
 
 
 if __name__ == "__main__":

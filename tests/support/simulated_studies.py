@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from makelm.reporting.intervals import Sample, difference
-from makelm.reporting.resampling import resample
+from makelm.metrics.metric import Metric
+from makelm.results.intervals import Sample, difference
+from makelm.results.resampling import resample
 
 STUDIES, TUNING_SEEDS, EXAMPLES = 2000, 2, 100
 
@@ -41,7 +42,7 @@ def draw_arm(random, world, seeds, mean):
 def as_sample(scores):
     """A mean's resamples are linear in it, so one call stands for all the seeds' own."""
     score = {"metric": "m", "value": scores.mean(), "fingerprint": ""}
-    resampled = resample({"m": scores.mean(0)}, score)
+    resampled = resample({"m": scores.mean(0)}, score, Metric("m", higher_is_better=True))
     return Sample(dict(enumerate(scores.mean(1).tolist())), {0: resampled.values}, resampled.units)
 
 

@@ -31,7 +31,7 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1
 ReturnToService=2
 KillWait=10
 GresTypes=gpu
-NodeName=DEFAULT CPUs=4 RealMemory=8000 Gres=gpu:2
+NodeName=DEFAULT CPUs=4 RealMemory=8000 Gres=gpu:v100-32:2
 NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17001
 NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17002
 PartitionName=main Nodes=ALL Default=YES MaxTime=60 State=UP
@@ -82,7 +82,7 @@ def _write_files(folder):
     for name in ("state", "n1", "n2"):
         (folder / name).mkdir()
     (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder))
-    (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
+    (folder / "gres.conf").write_text(f"Name=gpu Type=v100-32 File={folder}/gpu[0-1]\n")
     for name in ("gpu0", "gpu1"):
         os.mknod(folder / name, stat.S_IFCHR | 0o666, os.makedev(1, 3))
     subprocess.run(["mungekey", "--create", f"--keyfile={folder}/munge.key"], check=True)

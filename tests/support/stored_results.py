@@ -7,15 +7,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from makelm.evaluation.glue.metrics import compute_metrics
 from makelm.launch.launch import record_study
-from makelm.reporting.report import show_results
+from makelm.metrics.aggregates import compute_metrics
+from makelm.metrics.scores import make_scores, write_examples
+from makelm.planning.steps import Stored, digest_of
+from makelm.planning.sweep import SELECT
+from makelm.report.write import show_so_far
+from makelm.results.api import gather_results
 from makelm.store.execute import Executor
 from makelm.store.manifest import Manifest
 from makelm.store.store import HISTORY, LOG
-from makelm.study.steps import Stored, digest_of
-from makelm.study.sweep import SELECT
-from makelm.training.scores import make_scores, write_examples
 
 EXAMPLES = 60
 DIVERGED = {"status": "diverged", "reason": "the loss was not finite", "scores": []}
@@ -82,7 +83,7 @@ def report(project, make_up=anything):
     plan = fill(project, make_up)
     folder = project.folder / "written"
     folder.mkdir(exist_ok=True)
-    show_results(plan.graph.outline, plan.store, folder, None)
+    show_so_far(plan.store, lambda: gather_results(plan.graph.outline, plan.store))
     return project.workdir / "results"
 
 

@@ -10,12 +10,12 @@ from pathlib import Path
 import yaml
 
 from makelm.assets import assets_folder
+from makelm.config.resources import Resources
 from makelm.launch.launch import make_way, record_study
+from makelm.planning.graph import build_graph
 from makelm.store.execute import Executor
 from makelm.store.plan import make_plan
 from makelm.store.store import Store
-from makelm.study.builder import build_graph
-from makelm.study.resources import Resources
 
 ROOT = assets_folder()
 SAMPLES = ROOT / "samples" / "glue"
@@ -79,8 +79,8 @@ class Project:
         self.config.write_text(yaml.safe_dump(self.study, sort_keys=False))
         return self.config
 
-    def plan(self, redo=()):
-        return make_plan(build_graph(self.save(), self.workdir), Store(self.workdir), redo)
+    def plan(self, redo=(), only=()):
+        return make_plan(build_graph(self.save(), self.workdir), Store(self.workdir), redo, only)
 
     def run(self, redo=(), **resources):
         """Run the missing steps in this process, without Snakemake, and return them."""
@@ -88,13 +88,13 @@ class Project:
         record_study(plan)
         make_way(plan)
         tracking = plan.graph.study.tracking.model_dump(mode="json")
-        executor = Executor(plan.store, Resources(threads=1, **resources), tracking)
+        executor = Executor(plan.store, Resources(threads=1, **resources), tracking, reuses=True)
         for step in plan.todo.values():
             executor.run(step)
         return list(plan.todo.values())
 
     def command(self, name, *arguments):
-        study = [] if name == "verify" else [str(self.save())]
+        study = [] if name in ("verify", "gc") else [str(self.save())]
         where = [*study, "--workdir", str(self.workdir)]
         return [sys.executable, "-m", "makelm", name, *where, *map(str, arguments)]
 

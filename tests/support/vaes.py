@@ -7,8 +7,8 @@ from support.studies import Project
 from torch.nn import functional
 from transformers import BertConfig, BertModel, DynamicCache, GPT2Config, GPT2LMHeadModel
 
-from makelm.data.sentence_tokenizers import SentenceTokenizer, TokenizerPair
-from makelm.models.vae import SentenceVae
+from makelm.data.tokenizers.sentences import SentenceTokenizer, TokenizerPair
+from makelm.models.vae.model import SentenceVae
 from makelm.training.sentences import SentenceBatches
 
 KNOWN = [

@@ -4,9 +4,11 @@ import os
 import signal  # noqa: F401
 import time
 
-from makelm.study.steps import Kind, make_step
+from makelm.planning.steps import StepType, make_step
 
-_KIND = Kind("wait", "pretrain", 1, "support.waiting_step:run", "pretrain_model", distributed=True)
+_KIND = StepType(
+    "wait", "pretrain", 1, "support.waiting_step:run", "pretrain_model", distributed=True
+)
 
 
 def waiting_step(rank, line):

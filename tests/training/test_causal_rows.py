@@ -5,19 +5,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from makelm.config.training import Schedule
 from makelm.data.megatron import write_megatron
-from makelm.data.splits import Part, split_bounds
-from makelm.data.token_stream import TokenStream
-from makelm.study.training import Schedule
-from makelm.training.causal_rows import Blend, CausalFeed, HeldOutRows
-from makelm.training.schedules import make_schedule
+from makelm.data.token_stream import TokenSpan, TokenStream, split_bounds
+from makelm.training.causal_rows import Blend, CausalDataLoader, HeldOutRows
+from makelm.training.optimizers import make_schedule
 
 
 def counting(folder, first, count):
     """A part whose ids count up from `first`, between tokens that are not its own."""
     with write_megatron(folder / str(first), "<u2") as writer:
         writer.add(np.array([9999, *range(first, first + count), 9999]), np.array([1, count, 1]))
-    return Part.of_sequences(TokenStream([folder / str(first)]), 1, 2)
+    return TokenSpan.of_sequences(TokenStream([folder / str(first)]), 1, 2)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +58,7 @@ def test_a_blend_keeps_to_its_shares_and_skips_no_sample(weights):
 
 def test_a_pass_predicts_each_token_once_and_the_next_is_cut_elsewhere(tmp_path):
     part = counting(tmp_path, 0, 161)
-    feed = CausalFeed([part], None, 8, 4, seed=0)
+    feed = CausalDataLoader([part], None, 8, 4, seed=0)
     first, second = (feed.collate(range(start, start + 20)).tensors for start in (0, 20))
     assert feed.steps_per_epoch == 5
     assert sorted(first["labels"].flatten().tolist()) == list(range(1, 161))
@@ -69,13 +68,15 @@ def test_a_pass_predicts_each_token_once_and_the_next_is_cut_elsewhere(tmp_path)
     for batch in (first, second):
         assert ((batch["input_ids"] + 1) % 161 == batch["labels"]).all()
     assert feed.collate([27]).tensors["labels"][0].tolist() == second["labels"][7].tolist()
-    other = CausalFeed([part], None, 8, 4, seed=1).collate(range(20)).tensors
+    other = CausalDataLoader([part], None, 8, 4, seed=1).collate(range(20)).tensors
     assert other["labels"].tolist() != first["labels"].tolist()
 
 
 @pytest.mark.parametrize(("weights", "share"), [(None, 0.2), ([3, 1], 0.75)])
 def test_corpora_are_drawn_by_weight_or_else_by_size(tmp_path, weights, share):
-    feed = CausalFeed([counting(tmp_path, 0, 41), counting(tmp_path, 1000, 161)], weights, 4, 4, 0)
+    feed = CausalDataLoader(
+        [counting(tmp_path, 0, 41), counting(tmp_path, 1000, 161)], weights, 4, 4, 0
+    )
     assert (feed.collate(range(100)).tensors["labels"] < 1000).sum() == 400 * share
     assert feed.passes(25) == pytest.approx([100 * share / 10, 100 * (1 - share) / 40])
 

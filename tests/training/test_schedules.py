@@ -1,7 +1,7 @@
 import pytest
 
-from makelm.study.training import Schedule
-from makelm.training.schedules import make_schedule
+from makelm.config.training import Schedule
+from makelm.training.optimizers import make_schedule
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,10 @@ from support.otlp import Receiver
 from support.studies import Project, tiny_bert
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from makelm.config.tracking import Tracking
 from makelm.errors import UserError
 from makelm.store.context import StepContext
 from makelm.store.execute import Executor
-from makelm.study.tracking import Tracking
 from makelm.training.progress import Progress
 from makelm.training.tracking import relay
 

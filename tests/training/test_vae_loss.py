@@ -7,11 +7,10 @@ from support.vaes import bare_batch, bare_vae, tiny_vae, transformers_nats
 from torch.distributions import Normal, kl_divergence
 
 from makelm.data.megatron import write_megatron
-from makelm.data.sequences import Sequences
-from makelm.study.vae_settings import Kl, Vae
-from makelm.training.kl import beta_at, beyond_free_bits
-from makelm.training.sentences import SentenceFeed
-from makelm.training.vae import VaeLoss
+from makelm.data.token_stream import Sequences
+from makelm.objectives.vae.spec import Kl, Vae
+from makelm.objectives.vae.steps import VaeLoss, beta_at, beyond_free_bits
+from makelm.training.sentences import SentenceDataLoader
 
 ROWS = [[5], [6, 7, 8, 9], [10, 11]]
 CONSTANT = {"ratio_zero": 0, "ratio_increase": 0}
@@ -93,7 +92,7 @@ def test_each_epoch_has_every_sentence_of_every_shard_once(tmp_path):
         with write_megatron(tmp_path / name, "<u2") as writer:
             for index in range(count):
                 writer.add(np.arange(1 + index % 7))
-    feed = SentenceFeed(Sequences([tmp_path / "a", tmp_path / "b"]), None, 8, seed=0)
+    feed = SentenceDataLoader(Sequences([tmp_path / "a", tmp_path / "b"]), None, 8, seed=0)
     assert feed.steps_per_epoch == 13
     first, second = (
         [sample % 103 for step in range(start, start + 13) for sample in feed.samples(step)]

@@ -24,7 +24,7 @@ def finished_workdir(tmp_path_factory):
 def project(finished_workdir, tmp_path, monkeypatch):
     """A finished study of its own: one BERT, two trials and a selection."""
     # The report's files are not what these tests are about, and its plots are slow.
-    monkeypatch.setattr("makelm.reporting.report.write_report", _publish_links_only)
+    monkeypatch.setattr("makelm.report.write.write_report", _publish_links_only)
     project = _project(tmp_path)
     shutil.copytree(finished_workdir, project.workdir, symlinks=True)
     assert [step.kind.name for step in project.run()] == ["report"]
@@ -32,7 +32,7 @@ def project(finished_workdir, tmp_path, monkeypatch):
 
 
 def _publish_links_only(context):
-    from makelm.reporting.publish import publish
+    from makelm.report.write import publish
 
     store = context.workdir / "store"
     links = {

@@ -12,12 +12,12 @@ from support.vaes import tiny_scoring, tiny_vae, vae_project
 
 from makelm.data.megatron import write_megatron
 from makelm.launch.profile import read_profile
+from makelm.planning.graph import build_graph
 from makelm.store.execute import Executor
 from makelm.store.plan import make_plan
 from makelm.store.store import Store
-from makelm.study.builder import build_graph
-from makelm.workdir.cost.estimate import estimate_cost
-from makelm.workdir.usage import size_of
+from makelm.workdir.estimate import estimate_cost
+from makelm.workdir.garbage import size_of
 
 
 def estimates(project, stage, **settings):
@@ -171,6 +171,13 @@ def test_a_budget_in_hours_costs_its_hours_on_every_device(project):
     project.study["pretrain"]["bert"] |= {"steps": None, "hours": 2}
     (guess,) = estimates(project, "pretrain", resources={"pretrain": {"gpus": 4, "nodes": 2}})
     assert (guess.device, guess.device_hours) == ("gpu", 16) and guess.tokens > 10**9
+
+
+def test_a_job_that_shares_a_card_costs_its_share(project):
+    shared = {"gpus": 1, "jobs_per_gpu": 4}
+    project.study["pretrain"]["bert"] |= {"steps": None, "hours": 2}
+    (guess,) = estimates(project, "pretrain", resources={"pretrain": shared})
+    assert guess.device_hours == 0.5
 
 
 def test_what_cannot_be_estimated_is_said_and_never_counted_as_free(project, makelm):

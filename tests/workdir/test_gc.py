@@ -5,9 +5,9 @@ import shutil
 from support.launches import freeze
 from support.studies import tiny_glue
 
-from makelm.files import locked
-from makelm.launch import submitted
 from makelm.launch.launch import workdir_lock
+from makelm.launch.schedulers import submitted
+from makelm.locks import locked
 from makelm.store.store import Store
 
 

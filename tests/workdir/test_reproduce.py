@@ -11,11 +11,11 @@ from support.studies import SAMPLES, Project, tiny_bert, tiny_glue, write_corpus
 
 from makelm.errors import UserError
 from makelm.files import write_json
-from makelm.reporting.pinned_study import pinned_study
+from makelm.planning.graph import build_graph
+from makelm.report.write import pinned_study
 from makelm.store.execute import Executor
 from makelm.store.plan import make_plan
 from makelm.store.store import Store
-from makelm.study.builder import build_graph
 
 
 def plan_of(config, workdir):
@@ -75,7 +75,7 @@ def test_it_holds_after_the_project_has_moved(unrun, tmp_path):
     ("name", "problem"), [("1e5.txt", "has changed|have changed"), ("b.txt", "is new|have changed")]
 )
 def test_other_data_is_refused(unrun, tmp_path, monkeypatch, named_files, name, problem):
-    monkeypatch.setattr("makelm.study.pins._MAX_NAMED_FILES", named_files)
+    monkeypatch.setattr("makelm.planning.pins._MAX_NAMED_FILES", named_files)
     pinned = pin(unrun)
     assert plan_of(pinned, tmp_path / "empty").todo
     write_corpus(unrun.folder / "texts" / name, seed=1)
@@ -122,3 +122,42 @@ def test_the_pinned_commit_is_fetched_after_the_branch_has_moved(project, tmp_pa
         assert download(project.config, tmp_path / "later").digest != first.digest
     with pytest.raises(UserError, match="this workdir holds commit"):
         plan_of(pinned, tmp_path / "later")
+
+
+def edit(pinned, change):
+    study = yaml.safe_load(pinned.read_text())
+    change(study)
+    pinned.write_text(yaml.safe_dump(study, sort_keys=False))
+
+
+@pytest.mark.parametrize("named_files", [2000, 0])
+@pytest.mark.parametrize("seed", [0, 1], ids=["a faithful copy", "other text"])
+def test_data_from_another_path_is_held_against_the_pins(
+    unrun, tmp_path, monkeypatch, caplog, named_files, seed
+):
+    monkeypatch.setattr("makelm.planning.pins._MAX_NAMED_FILES", named_files)
+    pinned, copy = pin(unrun), write_corpus(tmp_path / "copy" / "1e5.txt", seed=seed).parent
+    edit(pinned, lambda study: study["datasets"]["text"].update(path=str(copy)))
+    plan_of(pinned, tmp_path / "empty")
+    said = [f"pinned, but not read: {unrun.folder / 'texts'}", f"no pin holds {copy}"]
+    assert [words in caplog.text for words in said] == [bool(seed)] * 2
+
+
+def test_a_hub_source_that_lost_its_pin_is_named(tmp_path, caplog):
+    project = Project(tmp_path, finetune={"glue": tiny_glue(models="hf://acme/bert@v2")})
+    project.study["pins"] = {"revisions": {"model:acme/bert@main": "a" * 40}}
+    project.plan()
+    assert "pinned, but not fetched: model:acme/bert@main" in caplog.text
+    assert "no pin holds model:acme/bert@v2" in caplog.text
+
+
+def test_a_plug_ins_modules_are_pinned_and_move_with_it(unrun, tmp_path):
+    (unrun.folder / "mine.py").write_text("from shape import rate\n")
+    (unrun.folder / "shape.py").write_text("rate = abs\n")
+    unrun.study["pretrain"]["bert"]["schedule"] = "mine.py:rate"
+    pin(unrun)
+    moved = unrun.folder.rename(tmp_path / "new")
+    assert plan_of(moved / "work/results/study.yaml", tmp_path / "empty").todo
+    (moved / "shape.py").write_text("rate = float\n")
+    with pytest.raises(UserError, match=r"shape.py has changed"):
+        plan_of(moved / "work/results/study.yaml", tmp_path / "empty")

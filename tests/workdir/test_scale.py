@@ -8,8 +8,8 @@ from support.studies import tiny_glue
 from makelm.errors import UserError
 from makelm.launch.jobs import Capacity, make_jobs
 from makelm.launch.profile import read_profile
-from makelm.study.builder import Builder
-from makelm.workdir.cost.estimate import estimate_cost
+from makelm.planning.builder import Builder
+from makelm.workdir.estimate import estimate_cost
 
 
 def rates(count):

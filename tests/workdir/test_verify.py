@@ -1,10 +1,10 @@
-"""`makelm verify` finds damage, and the next run mends it."""
+"""`makelm verify` finds damage, and the next run fixes it."""
 
 import json
 
+from makelm.planning.steps import StepType, make_step
 from makelm.store.execute import Executor
 from makelm.store.store import Store
-from makelm.study.steps import Kind, make_step
 from makelm.workdir.verification import check_steps
 
 
@@ -46,7 +46,7 @@ def test_a_result_with_numbers_as_keys_is_no_damage(tmp_path, monkeypatch):
     """JSON makes texts of them, and 10 then sorts before 2."""
     monkeypatch.setattr("makelm.store.execute.load_function", lambda _: lambda _: {2: 0, 10: 1})
     store = Store(tmp_path)
-    Executor(store).run(make_step(Kind("counts", "evaluate", 1, "", ""), "counts", {}))
+    Executor(store).run(make_step(StepType("counts", "evaluate", 1, "", ""), "counts", {}))
     assert [finding.damage for finding in check_steps(store)] == [None]
 
 

@@ -7,17 +7,14 @@ import os
 import pkgutil
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeAlias
 
-from makelm import __version__
 from makelm.cli import commands as command_modules
 from makelm.environment import silence_libraries
 from makelm.errors import UserError
+from makelm.registry import built_in_names
+from makelm.version import __version__
 
-if TYPE_CHECKING:
-    Commands: TypeAlias = argparse._SubParsersAction[argparse.ArgumentParser]
-else:
-    Commands = argparse._SubParsersAction
+_BENCHMARKS = "makelm.benchmarks"
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -28,6 +25,10 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in pkgutil.iter_modules(command_modules.__path__):
         importlib.import_module(f"{command_modules.__name__}.{module.name}").register(commands)
+    score = commands.add_parser("score", help="score a file of predictions")
+    scorers = score.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
+    for name in built_in_names(_BENCHMARKS, "commands"):
+        importlib.import_module(f"{_BENCHMARKS}.{name}.commands").register(commands, scorers)
     return parser
 
 

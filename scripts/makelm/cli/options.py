@@ -1,19 +1,9 @@
 """The arguments that several commands share."""
 
 import argparse
-from collections.abc import Callable
 from pathlib import Path
 
-from makelm.study.steps import STAGES
-
-
-def at_least(least: int) -> Callable[[str], int]:
-    def whole_number(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"'{text}' is no whole number of {least} or more")
-        return int(text)
-
-    return whole_number
+from makelm.planning.steps import STAGES
 
 
 def add_workdir(parser: argparse.ArgumentParser) -> None:
@@ -49,6 +39,16 @@ def _add_config(parser: argparse.ArgumentParser, default: str | None, described:
 def add_profile(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--profile", default="local", metavar="NAME_OR_DIR", help="where to run (default: local)"
+    )
+
+
+def add_only(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        metavar="ENTRY[/AXIS=LEVEL...]",
+        help="just this entry, arm or table cell, and what it needs; may be repeated",
     )
 
 

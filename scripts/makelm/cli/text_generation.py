@@ -5,10 +5,11 @@ import json
 import sys
 from typing import TYPE_CHECKING
 
+from makelm.config.instructions import DEFAULT_TEMPLATE, FIELD
 from makelm.errors import UserError
-from makelm.study.label_names import plain_name
-from makelm.study.sft_settings import DEFAULT_TEMPLATE, FIELD
-from makelm.study.text_models import check_room, writes_text
+from makelm.planning.label_names import plain_name
+from makelm.planning.model_checks import check_room, writes_text
+from makelm.spelling import quoted
 
 if TYPE_CHECKING:
     from makelm.models.text_models import TextModel
@@ -75,14 +76,14 @@ def _format(arguments: argparse.Namespace, text_model: "TextModel") -> str:
 def _prompt_ids(
     arguments: argparse.Namespace, text_model: "TextModel", form: str, text: str
 ) -> list[int]:
-    from makelm.data.instructions.ni_prompts import definition_text, query_text
-    from makelm.data.instructions.sft_examples import question_ids
-    from makelm.data.instructions.sft_rows import Row, fill_template
+    from makelm.data.instructions.chat_templates import question_ids
+    from makelm.data.instructions.rows import InstructionRow, fill_template
+    from makelm.data.instructions.tk_instruct import definition_text, query_text
 
     if form == "chat":
         turns = {"system": arguments.system, "user": text, "assistant": ""}
         messages = [{"role": k, "content": v} for k, v in turns.items() if v is not None]
-        return question_ids(text_model.codec, Row("the prompt", "", messages=messages))
+        return question_ids(text_model.codec, InstructionRow("the prompt", "", messages=messages))
     # A prompt that is in Tk-Instruct's format already is left as it is.
     if form == "ni" and not text.rstrip().endswith("Output:"):
         definition = definition_text(arguments.definition) if arguments.definition else ""
@@ -91,7 +92,9 @@ def _prompt_ids(
         template = text_model.tuning.get("prompt_template", DEFAULT_TEMPLATE)
         names = {plain_name(name) for name in FIELD.findall(template)[:-1]}
         if len(names) > 1:
-            cure = "Fill it in yourself, up to the answer, and add --format raw."
-            raise UserError(f"the model's template, {template!r}, has several fields. {cure}")
+            hint = "Fill it in yourself, up to the answer, and add --format raw."
+            raise UserError(
+                f"the model's template, {quoted(template, 200)}, has several fields. {hint}"
+            )
         text = fill_template(template, dict.fromkeys(names, text))
     return text_model.codec.prompt_ids(text)

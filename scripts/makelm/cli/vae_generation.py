@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 from makelm.errors import UserError
-from makelm.study.vae_checks import LATENT_FILE, is_whole_vae
+from makelm.planning.vae_models import is_whole_vae
 
 # For each mode: the least and the most sentences, what they are, and the flag that it uses.
 _MODES = {
@@ -35,14 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--degree", type=float, help="how far an analogy moves its inputs (default: 1)")
 
 
-def is_vae(folder: Path) -> bool:
-    return (Path(folder) / LATENT_FILE).is_file()
-
-
 def refuse_vae_flags(arguments: argparse.Namespace) -> None:
     for name in ("mode", "count", "degree"):
         if getattr(arguments, name) is not None:
-            raise UserError(f"--{name} is for a VAE, and {arguments.model} is none. Remove it.")
+            raise UserError(f"--{name} is for a VAE, and {arguments.model} is not one. Remove it.")
 
 
 def generate(arguments: argparse.Namespace) -> None:
@@ -57,8 +53,8 @@ def generate(arguments: argparse.Namespace) -> None:
 
     import torch
 
-    from makelm.evaluation.vae import writing
-    from makelm.models.vae_folders import load_tokenizers, load_vae
+    from makelm.models.vae import writing
+    from makelm.models.vae.folders import load_tokenizers, load_vae
 
     vae = load_vae(folder).to("cuda" if torch.cuda.is_available() else "cpu")
     writer = writing.Writer(vae, load_tokenizers(folder))

@@ -161,7 +161,7 @@ class MegatronReader:
             header = file.read(_HEADER.size)
         if not _MAGIC.startswith(header[: len(_MAGIC)]):
             raise UserError(
-                f"{self.idx_path} is no Megatron index of the 'mmap' kind. "
+                f"{self.idx_path} is not a Megatron index of the 'mmap' kind. "
                 "Build it with --dataset-impl mmap, or with makelm tokenize."
             )
         if len(header) < _HEADER.size:

@@ -5,7 +5,7 @@ from typing import Any
 
 from makelm.data.megatron import MegatronReader
 from makelm.data.token_stream import TokenStream, shard_prefixes
-from makelm.data.tokenizer_files import load_tokenizer
+from makelm.data.tokenizers.loading import load_tokenizer
 from makelm.store.context import StepContext
 
 

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from makelm.config.document import find_placeholders
 from makelm.importers.conversion import Conversion
 from makelm.importers.options import Option, dotted
 from makelm.importers.secrets import SECRET, is_secret
-from makelm.study.placeholders import find_placeholders
 
 _UNKNOWN = "makelm doesn't know this setting. Check its spelling, and what it did."
 

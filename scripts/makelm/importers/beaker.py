@@ -3,6 +3,8 @@
 from pathlib import PurePosixPath
 from typing import Any
 
+from makelm.config.document import Address, Document
+from makelm.config.settings import parse_megabytes, parse_seconds
 from makelm.importers.command_line import Launch, Word
 from makelm.importers.conversion import IMAGE, STORE, Conversion, Section
 from makelm.importers.job_script import read_training_command
@@ -12,8 +14,6 @@ from makelm.importers.shell import Script
 from makelm.importers.tk_instruct import Task, carry_task
 from makelm.importers.values import as_duration, count, integer, number, text
 from makelm.importers.variables import carry_variables
-from makelm.study.document import Address, Document
-from makelm.study.settings import parse_megabytes, parse_seconds
 
 KEYS = ("tasks",)
 

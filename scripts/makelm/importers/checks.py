@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
+from makelm.config.document import Address, Document, is_placeholder
+from makelm.config.schema import Study
+from makelm.config.validation import validate
 from makelm.importers.conversion import Conversion, Section
 from makelm.importers.options import JobFile, dotted
 from makelm.launch.profile import ProfileSettings
-from makelm.study.document import Address, Document
-from makelm.study.families import SELECTORS, find_family
-from makelm.study.fan_out import Entry
-from makelm.study.placeholders import is_placeholder
-from makelm.study.schema import Study
-from makelm.study.validation import validate
+from makelm.planning.fan_out import Entry
+from makelm.planning.graph import find_spec
+from makelm.planning.specs import SELECTORS
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def check_conversion(job: Conversion) -> None:
     for section in SELECTORS:
         for name in getattr(study, section):
             entry = Entry.read(draft, section, name)
-            entry.arms(find_family(entry).settings)
+            entry.arms(find_spec(entry).sections[section].settings)
     draft = _Draft(job.file.path, job.profile_settings(), {}, job.file, job.profile)
     validate(ProfileSettings, draft.data, draft, ())
 

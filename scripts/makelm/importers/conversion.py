@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from makelm.assets import assets_folder
+from makelm.config.document import Address, placeholder, read_document
 from makelm.importers.options import JobFile, Option, Value, derived, dotted
 from makelm.importers.secrets import without_credentials
 from makelm.importers.values import spelled, unknown, unknown_parts
-from makelm.study.document import Address, read_document
-from makelm.study.placeholders import placeholder
 
 STORE = "The store names and keeps all outputs, under the workdir."
 IMAGE = "Steps run in makelm's own environment, or in the image that the profile names."

@@ -3,14 +3,13 @@
 import math
 from dataclasses import dataclass
 
+from makelm.config.document import Address, Document, is_placeholder
+from makelm.config.tracking import SIGNALS
 from makelm.importers.conversion import Conversion, Section, to_fill_in
 from makelm.importers.customizer_values import check_values
 from makelm.importers.options import JobFile, Options, Value, derived
 from makelm.importers.secrets import without_credentials
 from makelm.importers.values import as_duration, count, switch, text
-from makelm.study.document import Address, Document
-from makelm.study.placeholders import is_placeholder
-from makelm.study.tracking import SIGNALS
 
 KEYS = ("customizerConfig",)
 

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from makelm.config.document import Document
+from makelm.config.settings import InvalidSetting
+from makelm.config.validation import validate
 from makelm.importers.values import switch
-from makelm.study.document import Document
-from makelm.study.settings import InvalidSetting
-from makelm.study.validation import validate
 
 _PART = r"\w[\w.-]*"
 _MODEL_URI = re.compile(

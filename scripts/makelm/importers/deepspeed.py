@@ -3,11 +3,11 @@
 import re
 from pathlib import Path, PurePosixPath
 
+from makelm.config.document import read_small_file
 from makelm.importers.conversion import Conversion, Section
 from makelm.importers.job_files import parse_job_file
 from makelm.importers.options import JobFile, Options, Value, derived
 from makelm.importers.values import integer, number, one_of, switch
-from makelm.study.document import read_small_file
 
 _ENGINES = {0: "ddp", 1: "zero1", 2: "zero2", 3: "zero3"}
 _HARMLESS = {

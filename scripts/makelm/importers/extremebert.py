@@ -4,11 +4,11 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from makelm.assets import assets_folder
+from makelm.config.document import Document, read_document
 from makelm.importers.conversion import STORE, Conversion, Section, to_fill_in
 from makelm.importers.hub_names import find_model, put_hub_dataset
 from makelm.importers.options import JobFile, Options, Value, derived
 from makelm.importers.values import count, integer, number, one_of, switch, text, words
-from makelm.study.document import Document, read_document
 
 SECTIONS = ("SYSTEM", "TOKENIZER", "DATASET", "PRETRAIN", "FINETUNE", "RESULT_COLLECTION", "WANDB")
 

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from makelm.config.document import read_small_file
 from makelm.errors import UserError
 from makelm.importers import beaker, customizer, extremebert, philly
 from makelm.importers.checks import check_conversion
@@ -10,7 +11,6 @@ from makelm.importers.conversion import Conversion
 from makelm.importers.job_files import parse_job_file
 from makelm.importers.megatron import import_megatron
 from makelm.importers.options import JobFile
-from makelm.study.document import read_small_file
 
 _BY_TOP_KEYS = (
     (customizer.KEYS, customizer.import_customizer),

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
+from makelm.config.document import Document, parse_document
 from makelm.errors import UserError
-from makelm.study.document import Document, parse_document
 
 
 def parse_job_file(path: Path, text: str) -> Document:

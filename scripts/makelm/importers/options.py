@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from makelm.config.document import Address, Document
 from makelm.errors import UserError
-from makelm.study.document import Address, Document
 
 T = TypeVar("T")
 

@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 
 from makelm.assets import assets_folder
+from makelm.config.document import to_yaml
+from makelm.config.schema import Study
 from makelm.errors import UserError
 from makelm.files import write_text
 from makelm.importers.account import full_account
 from makelm.importers.conversion import Conversion
-from makelm.study.schema import Study
-from makelm.study.yaml_writing import to_yaml
 
 ACCOUNT = "import.md"
 

@@ -5,6 +5,7 @@ import shlex
 from pathlib import PurePosixPath
 from typing import Any
 
+from makelm.config.document import Document
 from makelm.importers.command_line import Word, is_assignment, read_flags
 from makelm.importers.conversion import IMAGE, STORE, Conversion
 from makelm.importers.optimus import carry_optimus
@@ -12,7 +13,6 @@ from makelm.importers.options import JobFile, Options, Value, derived
 from makelm.importers.secrets import SECRET
 from makelm.importers.values import count, switch, text
 from makelm.importers.variables import carry_variables
-from makelm.study.document import Document
 
 KEYS = ("ConfigFile", "ExtraParams", "ClusterId", "VcId", "MinGPUs")
 
@@ -36,8 +36,8 @@ def import_philly(file: JobFile, document: Document) -> Conversion:
     options = Options.of(file, document)
     script = options.require("ConfigFile", lambda raw: PurePosixPath(text(raw)).name)
     if not re.fullmatch(r"run_lm_vae_(pre)?training\w*\.py", script.value):
-        cure = "Only Optimus's run_lm_vae_pretraining*.py and run_lm_vae_training.py are imported."
-        raise file.error(f"the job runs {script.value}. {cure}", script)
+        hint = "Only Optimus's run_lm_vae_pretraining*.py and run_lm_vae_training.py are imported."
+        raise file.error(f"the job runs {script.value}. {hint}", script)
     flags = read_flags(file, _words(options, "ExtraParams"))
 
     resources = job.profile.at("resources", "pretrain")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from makelm.benchmarks.ni.settings import TRACKS
 from makelm.importers.conversion import Conversion, Section, to_fill_in
 from makelm.importers.deepspeed import carry_deepspeed
 from makelm.importers.hub_names import find_model
@@ -10,7 +11,6 @@ from makelm.importers.options import Options, Value, derived
 from makelm.importers.tk_instruct_reasons import CHANGING, HARMLESS, NEUTRAL
 from makelm.importers.trainer_flags import carry_adam, carry_trainer, read_precision
 from makelm.importers.values import count, integer, number, one_of, path, switch, text, words
-from makelm.study.ni_settings import TRACKS
 
 _SCHEDULES = {
     "linear": "linear",

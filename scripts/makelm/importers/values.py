@@ -17,7 +17,7 @@ class Words(list[str]):
     """What follows a flag on a command line."""
 
     def certain(self) -> list[str]:
-        """Less unset variables, unless a value is due there: at the start, or after a weight."""
+        """Less unset variables, unless a value is expected there: first, or after a weight."""
         return [
             word
             for before, word in zip(["1", *self], self, strict=False)
@@ -58,7 +58,7 @@ def path(raw: Any) -> str:
             raise ValueError(f"it takes one value, and has {len(known) or 'none'}")
         raw = known[0]
     if isinstance(raw, list | dict):
-        raise ValueError("one value is due here, not several")
+        raise ValueError("one value is expected here, not several")
     if raw is None or raw == "":
         raise ValueError("it is empty. Give it a value")
     return str(raw)

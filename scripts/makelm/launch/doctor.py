@@ -1,25 +1,28 @@
 """Checks that this machine can run a profile. Each check returns what it found, or raises."""
 
 import functools
-import shlex
+import os
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from makelm.assets import assets_folder
+from makelm.config.resources import Resources
 from makelm.errors import UserError
-from makelm.files import is_locked, locked
-from makelm.launch import cards
-from makelm.launch.errand import run_errand
-from makelm.launch.image_store import BUILD_COMMAND
-from makelm.launch.images import LOCK, this_machine
-from makelm.launch.job_script import Task, setup_lines, task_lines
+from makelm.launch.containers.images import LOCK, this_machine
+from makelm.launch.containers.store import BUILD_COMMAND
+from makelm.launch.gpus import VISIBLE, command_prefix
+from makelm.launch.job_script import Program, program_lines, setup_lines
 from makelm.launch.launch import make_workdir
-from makelm.launch.pjm import scheduler as pjm
+from makelm.launch.one_off_job import run_one_off_job
 from makelm.launch.profile import Profile
-from makelm.launch.site import Site, check_scheduler, find_cards, prepare_site
-from makelm.study.resources import Resources
+from makelm.launch.ranks import check
+from makelm.launch.schedulers import pjm
+from makelm.launch.site import Site, check_scheduler, find_gpus, prepare_site
+from makelm.locks import flocks, is_locked, locked
+from makelm.locks.lease import holders
+from makelm.spelling import ending
 
 _MODEL_STAGES = ("pretrain", "finetune", "evaluate")
 _CHECK_TIME = "10m"
@@ -42,18 +45,20 @@ class Doctor:
         try:
             with tempfile.TemporaryDirectory(dir=self._workdir, prefix=".doctor-") as scratch:
                 with locked(path := Path(scratch, "lock")):
-                    excludes = is_locked(path)
+                    excludes, leased = is_locked(path), holders(path)
                 problem = None if excludes and not is_locked(path) else "they exclude nobody"
         except OSError as error:
             problem = error.strerror
         if problem:
             raise UserError(f"locks fail in {self._workdir} ({problem}). Choose another workdir.")
-        return f"flock works in {self._workdir}"
+        if all(flocks.spans_nodes(holder.flock_scope) for holder in leased):
+            return f"flock works in {self._workdir}; leases guard the jobs that it doesn't reach"
+        return f"leases work in {self._workdir}, where flock can't be relied on across nodes"
 
     def scheduler(self) -> str:
         check_scheduler(self._profile, self._asked)
         if self._profile.scheduler == "pjm":
-            pjm.check_reachable()
+            pjm.user_has_jobs()  # Raises if pjstat doesn't answer.
         return {
             "local": "none: jobs run on this machine",
             "slurm": "Slurm answers, and has nodes for the profile's resources",
@@ -68,23 +73,23 @@ class Doctor:
         if self._profile.settings.login.image and self._profile.scheduler != "local":
             return f"{container.runtime}, on the compute nodes; --submit tries it"
         probe = "--version" if container.uses_sif else "info >/dev/null && $0 --version"
-        cure = "Install it, or load its module under `setup`."
+        hint = "Install it, or load its module under `setup`."
         lines = [
             *setup_lines(self._profile.settings.setup),
-            f"command -v $0 >/dev/null || {{ echo $0 'is not on PATH. {cure}' >&2; exit 1; }}",
+            f"command -v $0 >/dev/null || {{ echo $0 'is not on PATH. {hint}' >&2; exit 1; }}",
             f"$0 {probe}",
         ]
         return self._bash(lines, container.runtime).splitlines()[-1]
 
     def image(self) -> str:
-        place = self._site.compute
-        if place.image is None:
+        compute = self._site.compute
+        if compute.image is None:
             return "none"
-        found = f"{place.image.digest[:19]}, for {place.image.machine or 'an unknown machine'}"
-        if place.image.machine != this_machine() or place.image != self._site.login.image:
+        found = f"{compute.image.digest[:19]}, for {compute.image.machine or 'an unknown machine'}"
+        if compute.image.machine != this_machine() or compute.image != self._site.login.image:
             return f"{found}; not run here"
-        task = Task("makelm.launch.image_contents", [], Resources())
-        printed = self._run_here(task)
+        program = Program("makelm.launch.containers.print_lock", [], Resources())
+        printed = self._run_here(program)
         if not printed.endswith((assets_folder() / LOCK).read_text()):
             raise UserError(f"{found}, holds other packages than {LOCK}. Run {BUILD_COMMAND}.")
         return f"{found}; it starts, and holds the locked packages"
@@ -94,8 +99,14 @@ class Doctor:
             return "the profile asks for no GPU"
         if self._profile.scheduler != "local":
             return "the scheduler hands out the GPUs; --submit tries them"
-        groups = find_cards(self._profile, self._asked)
-        return "GPUs " + " and ".join(",".join(group) for group in groups)
+        groups = find_gpus(self._profile, self._asked)
+        # Asked without taking the GPUs, so that it doesn't wait for a running study.
+        env = {VISIBLE: ",".join(gpu for group in groups for gpu in group)}
+        if VISIBLE not in os.environ:
+            env["CUDA_DEVICE_ORDER"] = os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+        program = Program("makelm.training.gpu.availability", [], Resources(gpus=1), env=env)
+        name = self._run_here(program).splitlines()[-1]
+        return f"GPUs {' and '.join(','.join(group) for group in groups)}; torch can use the {name}"
 
     def all_reduce(self) -> str:
         """Two ranks with the resources of pretraining; on a cluster, one on each of two nodes."""
@@ -104,27 +115,25 @@ class Doctor:
             raise UserError("only Slurm and PJM can be tried.")
         make_workdir(self._workdir / "cache")
         folder = Path(tempfile.mkdtemp(dir=self._workdir / "cache", prefix="doctor-"))
-        groups = find_cards(self._profile, self._asked)
+        groups = find_gpus(self._profile, self._asked)
         ranks = min(2, sum(map(len, groups))) if groups and given.gpus else 2
         arguments = [str(folder), str(ranks), *["--gpus"] * bool(given.gpus)]
         if scheduler == "local":
-            start = cards.command_prefix(groups, ranks) if given.gpus else []
-            task = Task("makelm.launch.ranks", arguments, given)
-            return self._run_here(task, start).splitlines()[-1]
+            start = command_prefix(groups, ranks) if given.gpus else []
+            program = Program(check.__name__, arguments, given)
+            return self._run_here(program, start).splitlines()[-1]
         small = {"nodes": 2, "ranks_per_node": 1, "gpus": min(1, given.gpus), "time": _CHECK_TIME}
-        task = Task("makelm.launch.ranks", arguments, given.model_copy(update=small))
-        check_scheduler(self._profile, [("the all-reduce", task.resources)])
-        output, lock = folder / "all-reduce.log", folder / "lock"
-        lines = task_lines(self._site, self._site.compute, scheduler, self._workdir, task, output)
-        # Some file systems keep locks within one node, where they would guard nothing.
-        lines += [
-            f"if flock --nonblock {shlex.quote(str(lock))} true 2>/dev/null; then",
-            "    echo 'A lock held on the login node was free here: choose another workdir.'",
-            "    code=1",
-            "fi",
-        ]
-        with locked(lock):
-            run_errand(self._profile, task.resources, lines, output)
+        program = Program(check.__name__, [*arguments, "--lock"], given.model_copy(update=small))
+        check_scheduler(self._profile, [("the all-reduce", program.resources)])
+        output = folder / "all-reduce.log"
+        lines = self._lines(program, scheduler, output)
+        with locked(folder / check.LOCK):
+            run_one_off_job(self._profile, program.resources, lines, output)
+        if any(folder.glob(f"{check.MISSED}*")) or not any(folder.glob(f"{check.SEEN}*")):
+            raise UserError(
+                f"a compute node did not see the lock held here in {folder}, so a step could run "
+                "twice at once. Choose a workdir whose changes every node sees while jobs run."
+            )
         said = (line for line in output.read_text().splitlines() if line.startswith("all-reduce"))
         return next(said, f"the job succeeded; see {output}")
 
@@ -132,14 +141,16 @@ class Doctor:
     def _site(self) -> Site:
         return prepare_site(self._profile, self._workdir)
 
-    def _run_here(self, task: Task, start: list[str] | None = None) -> str:
-        lines = task_lines(self._site, self._site.compute, "local", self._workdir, task, Path())
-        return self._bash([*lines, 'exit "$code"'], start=start)
+    def _run_here(self, program: Program, start: list[str] | None = None) -> str:
+        return self._bash([*self._lines(program, "local", Path()), 'exit "$code"'], start=start)
+
+    def _lines(self, program: Program, scheduler: str, log: Path) -> list[str]:
+        return program_lines(self._site, self._site.compute, scheduler, self._workdir, program, log)
 
     @staticmethod
     def _bash(lines: list[str], name: str = "bash", start: list[str] | None = None) -> str:
         command = [*(start or ()), "bash", "--norc", "-c", "\n".join(lines), name]
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
         if done.returncode:
-            raise UserError(done.stderr.strip()[-1500:] or f"exit code {done.returncode}")
+            raise UserError(ending(done.stderr, 1500) or f"exit code {done.returncode}")
         return done.stdout

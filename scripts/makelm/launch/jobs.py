@@ -1,4 +1,4 @@
-"""Deals the missing steps out to jobs: several small steps to one, or one large step to several."""
+"""Groups the missing steps into jobs: several small steps to one, or one large step to several."""
 
 import math
 from collections import Counter, defaultdict
@@ -7,11 +7,13 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from makelm.launch.cards import Groups, jobs_at_once
+from makelm.config.resources import Resources
+from makelm.launch.gpus import GpuGroups, jobs_at_once
 from makelm.launch.profile import Profile
+from makelm.planning.steps import Local, Requirement, Step
+from makelm.planning.trunks import trunk_of
 from makelm.store.plan import Plan
-from makelm.study.resources import Resources
-from makelm.study.steps import Local, Requirement, Step
+from makelm.store.unusable import Doubt
 
 _MAX_TRIALS_PER_JOB = 50
 _MAX_LIGHT_STEPS_PER_JOB = 500
@@ -34,6 +36,12 @@ class Job:
     checks: dict[str, list[Requirement]] = field(default_factory=dict)
     """By the key of a download: what later steps require of it."""
     tracking: dict[str, Any] = field(default_factory=dict)
+    after_failures: bool = False
+    """Steps of its launch have failed, so a report shows what there is, and is not stored."""
+    doubts: dict[str, Doubt] | None = None
+    """For the report of a launch under `--only`, which may leave wrong results in the store."""
+    study: str = ""
+    """For the report: the study's file."""
 
     @property
     def label(self) -> str:
@@ -49,7 +57,7 @@ class Capacity:
     cores: int
     """On a cluster, the number of jobs."""
     is_cluster: bool = False
-    cards: Groups = field(default_factory=list)
+    gpu_groups: GpuGroups = field(default_factory=list)
 
     def threads(self, resources: Resources, alike: int) -> int:
         """For each process of a job, when `alike` such jobs would share this machine."""
@@ -65,7 +73,9 @@ class Capacity:
         return min(by_cores, self._gpu_slots(resources) or by_cores)
 
     def _gpu_slots(self, resources: Resources) -> int:
-        return jobs_at_once(self.cards, resources.gpus) if self.cards and resources.gpus else 0
+        if not self.gpu_groups or not resources.gpus:
+            return 0
+        return jobs_at_once(self.gpu_groups, resources.gpus) * resources.jobs_per_gpu
 
 
 JOB = TypeAdapter(Job)
@@ -78,12 +88,8 @@ def make_jobs(plan: Plan, profile: Profile, capacity: Capacity) -> list[Job]:
     tracking = plan.graph.study.tracking.model_dump(mode="json")
 
     def add(rule: str, steps: list[Step], resources: Resources) -> Job:
-        parents = {
-            job_of[parent.key].name: None
-            for step in steps
-            for parent in step.parents
-            if parent.key in job_of
-        }
+        earlier = (key for step in steps for key in _comes_after(plan, step))
+        parents = {job_of[key].name: None for key in earlier if key in job_of}
         jobs.append(
             Job(str(len(jobs) + 1), rule, steps, resources, list(parents), tracking=tracking)
         )
@@ -94,24 +100,33 @@ def make_jobs(plan: Plan, profile: Profile, capacity: Capacity) -> list[Job]:
         parts = []
         if kind.part_rule and (count := _num_parts(steps[0], resources, capacity)) > 1:
             alone = {"nodes": 1, "ranks_per_node": None, "gpus": min(1, resources.gpus)}
-            parts = [
-                add(kind.part_rule, steps, resources.model_copy(update=alone)) for _ in range(count)
-            ]
+            each = resources.model_copy(update=alone).with_memory_for_its_ranks()
+            parts = [add(kind.part_rule, steps, each) for _ in range(count)]
         for index, part in enumerate(parts):
             part.part = (index, len(parts))
         job = add(kind.rule, steps, resources)
         job.parents += [part.name for part in parts]
         job_of |= {step.key: job for step in steps}
     _attach_checks(plan, job_of)
+    if report := job_of.get(plan.graph.report.key):
+        report.study = str(plan.graph.document.path)
+        if plan.is_partial:
+            report.doubts = {k: one for k, one in plan.doubts.items() if k != report.steps[0].key}
     return jobs
+
+
+def _comes_after(plan: Plan, step: Step) -> list[str]:
+    keys = [parent.key for parent in step.parents]
+    return [*keys, plan.waits[step.key]] if step.key in plan.waits else keys
 
 
 def _batches(
     plan: Plan, profile: Profile, capacity: Capacity
 ) -> list[tuple[Resources, list[Step]]]:
     # Counted over the whole study, so that a resumed run gets the threads, and with them the
-    # rounding, of the run that it continues.
-    rule_sizes = Counter(step.kind.rule for step in plan.graph.steps.values())
+    # rounding, of the run that it continues. A trunk's runs take turns, and count once.
+    lanes = {trunk_of(step) or key: step for key, step in plan.graph.steps.items()}
+    rule_sizes = Counter(step.kind.rule for step in lanes.values())
     resources: dict[tuple[Any, ...], Resources] = {}
     depths: dict[str, int] = {}
     groups: dict[tuple[Any, ...], list[Step]] = defaultdict(list)
@@ -119,9 +134,9 @@ def _batches(
         kind = step.kind
         # Steps of one depth never depend on each other, so their jobs form no circle.
         depths[step.key] = 1 + max(
-            (depths.get(parent.key, 0) for parent in step.parents), default=0
+            (depths.get(key, 0) for key in _comes_after(plan, step)), default=0
         )
-        if (alike := _alike(step)) not in resources:
+        if (alike := _resource_key(step)) not in resources:
             given = profile.resources_for(step)
             if kind.distributed:
                 threads = capacity.threads(given, rule_sizes[kind.rule])
@@ -139,12 +154,13 @@ def _batches(
 
 def requests(plan: Plan, profile: Profile) -> list[tuple[str, Resources]]:
     """What the missing steps ask for, each with the name of one of them."""
-    steps = {_alike(step): step for step in reversed(plan.todo.values()) if not step.kind.light}
+    heavy = (step for step in reversed(plan.todo.values()) if not step.kind.light)
+    steps = {_resource_key(step): step for step in heavy}
     return [(step.name, profile.resources_for(step)) for step in steps.values()]
 
 
-def _alike(step: Step) -> tuple[Any, ...]:
-    """All that a profile goes by."""
+def _resource_key(step: Step) -> tuple[Any, ...]:
+    """The fields that resource rules match on."""
     return step.kind.name, step.entry, step.model, step.settings.get("method")
 
 

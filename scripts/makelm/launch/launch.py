@@ -1,20 +1,29 @@
 """One launch: the workdir's lock, and the frozen plan under `launches/<id>/`."""
 
+import logging
 import os
 import platform
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from makelm.errors import UserError
-from makelm.files import locked, read_json, write_json
+from makelm.errors import UserError, name_some
+from makelm.files import read_json, recorded_time, write_json
 from makelm.launch.jobs import JOB, Job
+from makelm.locks import locked
+from makelm.planning.steps import Step, digest_of
+from makelm.store import unusable as marks
 from makelm.store.plan import Plan
-from makelm.study.steps import digest_of
+from makelm.store.store import remove
+from makelm.store.trunks import trunk_folders
+from makelm.store.twins import Twins
+
+log = logging.getLogger(__name__)
 
 
 def workdir_lock_path(workdir: Path) -> Path:
@@ -31,8 +40,8 @@ def make_workdir(workdir: Path) -> None:
 
 
 @contextmanager
-def workdir_lock(workdir: Path) -> Iterator[None]:
-    """Held for a whole launch, and gone with its process however that ends."""
+def workdir_lock(workdir: Path, *, frees_space: bool = False) -> Iterator[None]:
+    """Held for a whole launch. However that ends, it needs no unlocking."""
     path = workdir_lock_path(workdir)
 
     def refuse() -> None:
@@ -44,13 +53,14 @@ def workdir_lock(workdir: Path) -> Iterator[None]:
     make_workdir(workdir)
     with ExitStack() as held:
         try:
-            held.enter_context(locked(path, when_busy=refuse))
+            held.enter_context(locked(path, when_busy=refuse, frees_space=frees_space))
         except OSError as error:
             raise UserError(
                 f"{path} can't be locked: {error.strerror}. Choose a workdir that you may write "
-                "to, on a file system with flock."
+                "to and that has free space."
             ) from None
-        path.write_text(f"process {os.getpid()} on {platform.node()}\n")
+        with suppress(OSError):  # A full disk must not keep `gc` out.
+            path.write_text(f"process {os.getpid()} on {platform.node()}\n")
         yield
 
 
@@ -80,6 +90,10 @@ class Launch:
     def plan_path(self) -> Path:
         return self.folder / "plan.json"
 
+    @property
+    def forecast_path(self) -> Path:
+        return self.folder / "forecast.json"
+
     def receipt(self, rule: str, job: str) -> str:
         return f"{self.relative}/receipts/{rule}/{job}"
 
@@ -95,6 +109,9 @@ class Launch:
     def exit_code_path(self, job: str) -> Path:
         return self.folder / "exit-codes" / job
 
+    def write_job(self, job: Job) -> None:
+        (self.folder / "jobs" / f"{job.name}.json").write_bytes(JOB.dump_json(job))
+
     def read_job(self, name: str) -> Job:
         return JOB.validate_json((self.folder / "jobs" / f"{name}.json").read_bytes())
 
@@ -102,13 +119,18 @@ class Launch:
         paths = sorted((self.folder / "failures").glob("*.json"))
         return [failure for path in paths for failure in read_json(path)]
 
-    def freeze(self, jobs: list[Job]) -> None:
+    def freeze(self, jobs: list[Job], forecast: Any = None) -> None:
         """Write down the jobs, so that editing the study from here on doesn't reach them."""
         (self.folder / "jobs").mkdir(parents=True)
         for job in jobs:
-            (self.folder / "jobs" / f"{job.name}.json").write_bytes(JOB.dump_json(job))
+            self.write_job(job)
         listed = {job.name: [job.rule, job.label, job.parents] for job in jobs}
-        write_json(self.plan_path, {"jobs": listed})
+        if forecast:
+            write_json(self.forecast_path, forecast)
+        write_json(self.plan_path, {"time": time.time(), "jobs": listed})
+
+    def started(self) -> float:
+        return recorded_time(self.plan_path)
 
 
 def record_study(plan: Plan) -> None:
@@ -116,12 +138,43 @@ def record_study(plan: Plan) -> None:
     config = str(plan.graph.document.path)
     steps = {key: [step.kind.stage, step.name] for key, step in plan.graph.steps.items()}
     path = plan.store.root / "studies" / f"{digest_of(config)}.json"
-    write_json(path, {"config": config, "steps": steps})
+    write_json(path, {"time": time.time(), "config": config, "steps": steps})
 
 
 def make_way(plan: Plan) -> None:
-    """Retire outdated steps, dependants first: a kill midway then leaves none of them orphaned."""
+    """Retire outdated steps, dependants first: a kill midway then leaves none of them orphaned.
+    Then tell the jobs where to look for twins."""
+    _announce_corrections(plan)
+    for key in plan.redone:
+        for folder in trunk_folders(plan.store, plan.graph.steps[key]):
+            remove(folder)  # Its checkpoints came from the code being redone.
     for key, step in reversed(plan.graph.steps.items()):
         if key in plan.outdated and step is not plan.graph.report:
             with locked(plan.store.lock_path(step.output())):
-                plan.store.retire(step.output())
+                _retire(plan, step)
+    Twins(plan.store).list_candidates(plan.todo.values(), plan.manifests)
+
+
+def _announce_corrections(plan: Plan) -> None:
+    """After this launch, `plan` no longer knows of them."""
+    names = defaultdict(list)
+    for key, doubt in plan.doubts.items():
+        if key in plan.outdated and doubt.origin.key == key != plan.graph.report.key:
+            names[str(doubt)].append(doubt.origin.name)
+    for matter, listed in names.items():
+        log.warning("Warning: stored results are redone (%s): %s", matter, name_some(listed, 20))
+
+
+def _retire(plan: Plan, step: Step) -> None:
+    key, folder = step.key, plan.store.folder(step.output())
+    reason, doubt = plan.outdated[key], plan.doubts.get(key)
+    marks.clear_mark(folder, marks.WAITING)
+    if key in plan.waiting:
+        marks.write_mark(folder, marks.WAITING, reason)
+    elif key in plan.redone and key in plan.manifests:
+        marks.write_mark(folder, marks.REDO, reason)
+    plan.store.retire(step.output())
+    if key in plan.redone:
+        marks.write_mark(folder, marks.REDO, reason)
+    if doubt and doubt.origin is step:
+        marks.write_mark(folder, marks.WRONG, str(doubt))

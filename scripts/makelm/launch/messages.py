@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from makelm.launch.launch import Launch
-from makelm.store.published import results_folder
+from makelm.store.studies import results_folder
+from makelm.units import counted
 
 _MAX_FAILURES = 10
 _LOG_LINES, _LOG_BYTES = 20, 8000
@@ -19,7 +20,7 @@ def show_results(workdir: Path) -> None:
     print(f"Results are in {results}{page}", file=sys.stderr, flush=True)
 
 
-def show_failures(launch: Launch) -> bool:
+def show_failures(launch: Launch, num_blocked: int = 0, *, reported: bool = False) -> bool:
     """Print why steps failed, and return whether bad input was the only cause."""
     failures = launch.failures()
     by_message: dict[str, list[dict[str, Any]]] = {}
@@ -33,16 +34,25 @@ def show_failures(launch: Launch) -> bool:
             lines.append(f"  log: {log}")
             if first.get("show_log") and not first["bad_input"]:
                 lines += [f"    | {line}" for line in log_end(log)]
+    if (more_kinds := len(by_message) - _MAX_FAILURES) > 0:
+        lines.append(f"And {counted(more_kinds, 'other failure')}; `makelm status` lists them.")
     if not failures:
         lines.append(f"makelm: a job was stopped or killed. Logs are in {launch.folder / 'logs'}")
+    if num_blocked:
+        lines.append(f"{counted(num_blocked, 'step')} could not run because an input failed.")
     lines.append("Finished steps are kept: the same command goes on from here.")
-    workdir = shlex.quote(str(launch.workdir))
-    lines.append(f"`makelm report --workdir {workdir}` shows the results so far.")
+    if not reported:
+        workdir = shlex.quote(str(launch.workdir))
+        lines.append(f"`makelm report --workdir {workdir}` shows the results so far.")
     print("\n".join(lines), file=sys.stderr, flush=True)
     return bool(failures) and all(failure["bad_input"] for failure in failures)
 
 
 def log_end(path: Path) -> list[str]:
     with path.open("rb") as handle:
-        handle.seek(max(0, path.stat().st_size - _LOG_BYTES))
-        return handle.read().decode(errors="replace").splitlines()[-_LOG_LINES:]
+        start = handle.seek(max(0, path.stat().st_size - _LOG_BYTES))
+        lines = handle.read().decode(errors="replace").splitlines()
+    if not start and len(lines) <= _LOG_LINES:
+        return lines
+    whole = (lines[1:] or lines) if start else lines
+    return ["...", *whole[-_LOG_LINES:]]

@@ -9,23 +9,26 @@ import yaml
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator
 
 from makelm.assets import assets_folder
+from makelm.config.document import Address, Document, read_document
+from makelm.config.resources import Resources
+from makelm.config.settings import OneOrMore, Settings, as_list
+from makelm.config.validation import validate
 from makelm.errors import UserError, suggest
-from makelm.launch.container import Container
-from makelm.launch.pjm.script import Pjm
+from makelm.launch.containers.runtime import Container
+from makelm.launch.schedulers.pjm import Pjm
+from makelm.launch.schedulers.slurm import Request, Slurm
+from makelm.planning.graph import Graph
+from makelm.planning.parallelism import check_parallelism
+from makelm.planning.steps import STAGES, Step
 from makelm.store.plan import Plan
-from makelm.study.builder import Graph
-from makelm.study.document import Address, Document, read_document
-from makelm.study.parallelism import check_parallelism
-from makelm.study.resources import Resources
-from makelm.study.settings import OneOrMore, Settings, as_list
-from makelm.study.steps import STAGES, Step
-from makelm.study.validation import validate
 
 SchedulerName = Literal["local", "slurm", "pjm", "other"]
 HOST = "host"
 _SNAKEMAKE_FILES = ("config.yaml", "profile.yaml")
-# All that a step without a model takes from the profile.
-_FOR_EVERY_STEP = {"threads", "memory", "time", "timeout", "partition", "account", "jobs"}
+# The resources that also apply to steps without a model.
+_FOR_EVERY_STEP = {
+    "threads", "memory", "memory_per_rank", "time", "timeout", "partition", "account", "jobs",
+}  # fmt: skip
 
 
 def _as_groups(value: Any) -> Any:
@@ -59,15 +62,20 @@ class ProfileSettings(Settings):
     login: Login = Field(default_factory=Login)
     """What differs for light steps, which run where the study is launched."""
     gpu_groups: Annotated[list[list[str]] | None, BeforeValidator(_as_groups)] = None
-    """This machine's cards by id, singly or in groups; or `auto` for all that are visible. A job
+    """This machine's GPUs by id, singly or in groups; or `auto` for all that are visible. A job
     stays within a group, unless it needs more than any has. `gpus` then defaults to the size of
     the smallest group, or to 1."""
-    gpu_type: str | None = Field(default=None, pattern=r"^[\w.]+$")
-    """Slurm's name for the kind of GPU, such as `a100`."""
+    gpu_type: str | None = Field(default=None, pattern=r"^\w[\w.+-]*$")
+    """Slurm's name for the kind of GPU, such as `a100` or `v100-32`."""
+    slurm: Slurm = Field(default_factory=Slurm)
+    """Settings of a Slurm site."""
     pjm: Pjm = Field(default_factory=Pjm)
     """Settings of a PJM site."""
     trials_per_job: PositiveInt | None = None
     """Trials that share one process. By default they are spread over the cores, up to 50 a job."""
+    jobs_per_gpu: PositiveInt = 1
+    """Jobs of fine-tuning or evaluation that share one of this machine's GPUs. `resources` can
+    set it for a stage or an entry, and for pretraining."""
     resources: dict[str, Resources] = Field(default_factory=dict)
     """By `default`, by stage, and by `stage.entry`; the more specific setting wins."""
     catalogue: dict[str, dict[str, Resources]] = Field(default_factory=dict)
@@ -79,18 +87,18 @@ class ProfileSettings(Settings):
     def _check_names(cls, env: dict[str, str]) -> dict[str, str]:
         for name in env:
             if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
-                raise ValueError(f"'{name}' is no variable name. Use letters, digits and _")
+                raise ValueError(f"'{name}' is not a variable name. Use letters, digits and _")
         return env
 
     @field_validator("gpu_groups")
     @classmethod
-    def _check_cards(cls, groups: list[list[str]] | None) -> list[list[str]] | None:
-        cards = [card for group in groups or [] for card in group]
-        for card in cards:
-            if not re.fullmatch(r"0|[1-9][0-9]*|(GPU|MIG)-[\w-]+", card):
-                raise ValueError(f"'{card}' is no GPU id. `nvidia-smi -L` lists them")
-            if cards.count(card) > 1:
-                raise ValueError(f"card {card} is listed twice. Keep it in one group")
+    def _check_gpus(cls, groups: list[list[str]] | None) -> list[list[str]] | None:
+        gpus = [gpu for group in groups or [] for gpu in group]
+        for gpu in gpus:
+            if not re.fullmatch(r"0|[1-9][0-9]*|(GPU|MIG)-[\w-]+", gpu):
+                raise ValueError(f"'{gpu}' is not a GPU id. `nvidia-smi -L` lists them")
+            if gpus.count(gpu) > 1:
+                raise ValueError(f"GPU {gpu} is listed twice. Keep it in one group")
         if [] in (groups or []):
             raise ValueError("a group is empty. Remove it")
         return groups
@@ -115,6 +123,9 @@ class Profile:
         """Whether Snakemake's resources send jobs to other Slurm clusters than the local one."""
         given = [self.snakemake.get(key) for key in ("default-resources", "set-resources")]
         return bool(re.search(r"\b(slurm_)?clusters?['=]", str(given)))
+
+    def slurm_request(self, resources: Resources) -> Request:
+        return Request.of(resources, self.settings.gpu_type, self.settings.slurm.omit)
 
     def pjm_for(self, resources: Resources) -> Pjm:
         own = {"rscgrp": resources.partition, "group": resources.account}
@@ -145,14 +156,14 @@ class Profile:
         stage, distributed = step.kind.stage, step.kind.distributed
         merged = self._merge("default", stage, f"{stage}.{step.entry}")
         if not distributed:
-            return Resources(**{name: merged[name] for name in merged.keys() & _FOR_EVERY_STEP})
-        return self._finish(merged | self._catalogued(step))
+            return self._without_model(merged)
+        return self._finish(_override(merged, self._catalogued(step)))
 
     def resources_named(self, name: str) -> Resources:
         """The most that a step would get under one of the keys of `resources`."""
         merged = self._merge("default", stage := name.partition(".")[0], name)
         if stage == "preprocess":
-            return Resources(**{key: merged[key] for key in merged.keys() & _FOR_EVERY_STEP})
+            return self._without_model(merged)
         return self._finish(merged)
 
     def unused_resources(self, graph: Graph) -> list[str]:
@@ -168,15 +179,23 @@ class Profile:
         merged: dict[str, Any] = {}
         if (groups := self.settings.gpu_groups) is not None:
             merged["gpus"] = min(map(len, groups), default=1)
+        if not {"finetune", "evaluate"}.isdisjoint(names):
+            merged["jobs_per_gpu"] = self.settings.jobs_per_gpu
         for name in names:
             if name in self.settings.resources:
-                merged |= self.settings.resources[name].model_dump(exclude_unset=True)
+                given = self.settings.resources[name].model_dump(exclude_unset=True)
+                merged = _override(merged, given)
         return merged
+
+    def _without_model(self, merged: dict[str, Any]) -> Resources:
+        return self._finish({name: merged[name] for name in merged.keys() & _FOR_EVERY_STEP})
 
     def _finish(self, merged: dict[str, Any]) -> Resources:
         if self.document and merged.get("deepspeed_config"):
             merged["deepspeed_config"] = str(self.document.resolve(merged["deepspeed_config"]))
-        return Resources(**merged)
+        if not merged.get("gpus"):
+            merged.pop("jobs_per_gpu", None)
+        return Resources(**merged).with_memory_for_its_ranks()
 
     def _catalogued(self, step: Step) -> dict[str, Any]:
         catalogue = self.settings.catalogue
@@ -193,6 +212,10 @@ class Profile:
         return methods.get(method or "default", Resources()).model_dump(exclude_unset=True)
 
 
+def _override(general: dict[str, Any], specific: dict[str, Any]) -> dict[str, Any]:
+    return general | specific | ({"memory_per_rank": None} if "memory" in specific else {})
+
+
 def check_profile(plan: Plan, profile: Profile) -> None:
     """Refuse resources that a missing step can't run with, on any machine."""
     for step in plan.todo.values():
@@ -205,6 +228,8 @@ def check_profile(plan: Plan, profile: Profile) -> None:
                 f"'{step.name}' would get {resources.nodes} nodes, which takes Slurm or PJM. "
                 "Set nodes: 1, or start from the profile slurm or fugaku.",
             )
+        if resources.jobs_per_gpu > 1:
+            _check_sharing(step, resources, profile)
         if resources.deepspeed_config and not Path(resources.deepspeed_config).is_file():
             raise profile.error(
                 ("resources",),
@@ -212,6 +237,26 @@ def check_profile(plan: Plan, profile: Profile) -> None:
                 "A relative path starts at the profile's folder.",
             )
         check_parallelism(step, resources, plan.graph.steps, plan.store.path)
+
+
+def _check_sharing(step: Step, resources: Resources, profile: Profile) -> None:
+    if profile.scheduler != "local":
+        problem = (
+            "the scheduler hands out whole GPUs. Remove it; `trials_per_job` puts several "
+            "trials in one job."
+        )
+    elif (count := max(resources.gpus, resources.num_ranks)) > 1:
+        problem = (
+            f"it has {count} {'GPUs' if resources.gpus > 1 else 'processes'}, and only a job of "
+            f"one can share a GPU. Set 'jobs_per_gpu: 1' for '{step.kind.stage}' in `resources`."
+        )
+    else:
+        return
+    is_general = resources.jobs_per_gpu == profile.settings.jobs_per_gpu
+    raise profile.error(
+        ("jobs_per_gpu" if is_general else "resources",),
+        f"'{step.name}' would get 'jobs_per_gpu: {resources.jobs_per_gpu}', but {problem}",
+    )
 
 
 def find_profile(name: str) -> Path:
@@ -231,15 +276,15 @@ def read_profile(folder: Path | None, flags: dict[str, Any] | None = None) -> Pr
     snakemake = _snakemake_settings(folder) | (flags or {})
     for key in ("slurm-array-jobs", "groups", "immediate-submit"):
         if snakemake.get(key):
-            cure = "Remove it; `trials_per_job` puts several trials in one job."
-            raise UserError(f"makelm can't use Snakemake's '{key}'. {cure}")
+            hint = "Remove it; `trials_per_job` puts several trials in one job."
+            raise UserError(f"makelm can't use Snakemake's '{key}'. {hint}")
     if folder is None or not (folder / "makelm.yaml").exists():
         return Profile(ProfileSettings(), None, snakemake)
     document = read_document(folder / "makelm.yaml")
     settings = validate(ProfileSettings, document.data, document, ())
     for name in settings.resources:
         if name != "default" and (stage := name.partition(".")[0]) not in STAGES:
-            message = f"'{stage}' is no stage. {suggest(stage, ['default', *STAGES])}"
+            message = f"'{stage}' is not a stage. {suggest(stage, ['default', *STAGES])}"
             raise document.error(("resources", name), message)
     if settings.container and settings.python:
         raise document.error(("python",), "an image brings its own Python. Remove one of the two.")
@@ -247,7 +292,7 @@ def read_profile(folder: Path | None, flags: dict[str, Any] | None = None) -> Pr
         raise document.error(("login", "image"), "this needs a `container`, to name the runtime.")
     profile = Profile(settings, document, snakemake)
     if settings.gpu_groups is not None and profile.scheduler != "local":
-        message = "the scheduler hands out the cards. Remove this, and set `gpus` in `resources`."
+        message = "the scheduler hands out the GPUs. Remove this, and set `gpus` in `resources`."
         raise document.error(("gpu_groups",), message)
     return profile
 

@@ -1,41 +1,107 @@
-"""Runs one job of a launch: `python -m makelm.launch.worker LAUNCH_FOLDER JOB`."""
+"""Runs one job of a launch: `python -m makelm.launch.worker LAUNCH_FOLDER JOB`.
+
+Spinning threads hold the cores that the working ones wait for. But waking a sleeping one is slow
+in a virtual machine, so `OMP_WAIT_POLICY=PASSIVE` can halve the speed of an idle one, and it can't
+be changed once set. libgomp also stops spinning whenever it has more threads than cores, which a
+spare OpenMP team brings about. The number of working threads stays, and so do the results.
+"""
 
 import argparse
+import ctypes
 import logging
 import os
+import re
 import sys
-from contextlib import suppress
+import threading
+import time
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from makelm.environment import go_offline, keep_freed_memory, limit_threads, silence_libraries
+from makelm.environment import (
+    go_offline,
+    keep_freed_memory,
+    limit_gpu_memory,
+    limit_threads,
+    silence_libraries,
+)
 from makelm.errors import UserError
 from makelm.files import write_text
 from makelm.launch.jobs import Job
 from makelm.launch.launch import Launch
-from makelm.launch.ranks import find_place, join_team, start_collectives
-from makelm.launch.ranks_local import OWN_RANK, run_local_ranks
-from makelm.launch.ranks_team import Failure, lost
-from makelm.launch.worker_failures import Failures, describe
+from makelm.launch.ranks.local import OWN_RANK, run_local_ranks
+from makelm.launch.ranks.process_group import Failure, ProcessGroup, find_rank, rank_died
+from makelm.launch.worker_failures import Failures
+from makelm.planning.graph import OUTLINE
+from makelm.planning.model_checks import enforce
+from makelm.planning.steps import Step
+from makelm.store.earlier_results import showing
 from makelm.store.execute import Executor
 from makelm.store.store import FAILURE, Store
-from makelm.store.time_limits import LIMITS, PAUSED, Paused
-from makelm.study.checks import enforce
-from makelm.study.steps import Step
+from makelm.store.time_limits import LIMITS, PAUSED, RESTART, Paused, Restart
+from makelm.store.unusable import unresolved
 
+_POLL_SECONDS = 0.5
+_TOLERATED_CORES = 0.3
 log = logging.getLogger("makelm.worker")
 
 _INTERRUPTED = 130
 
 
+def yield_to_other_programs(threads: int) -> None:
+    if threads > 1 and sys.platform == "linux" and "OMP_WAIT_POLICY" not in os.environ:
+        threading.Thread(target=_follow_load, args=[threads], daemon=True).start()
+
+
+def _follow_load(threads: int) -> None:
+    cores, wake = os.sched_getaffinity(0), None
+    then, used = time.monotonic(), _seconds_of_others(cores)
+    while True:
+        time.sleep(_POLL_SECONDS)
+        now, total = time.monotonic(), _seconds_of_others(cores)
+        is_busy = (total - used) / (now - then) > len(cores) - threads + _TOLERATED_CORES
+        then, used = now, total
+        if is_busy and not wake:
+            wake = stop_spinning(len(cores))
+        elif wake and not is_busy:
+            wake()
+            wake = None
+
+
+def _seconds_of_others(cores: set[int]) -> float:
+    import psutil
+
+    own = (times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in cores)
+    return float(sum(times.user + times.nice + times.system for times in own) - time.process_time())
+
+
+def stop_spinning(num_cores: int) -> Callable[[], None] | None:
+    """Returns what undoes it, or None while no libgomp is loaded."""
+    paths = set(re.findall(rb"/.*/libgomp[^/\n]*(?=\n)", Path("/proc/self/maps").read_bytes()))
+    libraries = [ctypes.CDLL(os.fsdecode(path)) for path in paths if os.access(path, os.R_OK)]
+    done = threading.Event()
+
+    def hold_a_team() -> None:
+        for library in libraries:
+            library.GOMP_parallel(library.omp_get_thread_num, None, num_cores + 1, 0)
+        done.wait()  # The team sleeps, and ends with this thread.
+
+    if not libraries:
+        return None
+    threading.Thread(target=hold_a_team, daemon=True).start()
+    return done.set
+
+
 class Worker:
-    """Its `run_...` methods give the exit code: 0, 1 after a failure, or `PAUSED`."""
+    """Its `run_...` methods give the exit code: 0, 1 after a failure, `PAUSED` or `RESTART`."""
 
     def __init__(self, launch: Launch, job: Job) -> None:
         self._launch, self._job = launch, job
         self._executor = Executor(
             Store(launch.workdir), job.resources, job.tracking,
-            os.environ.get("MAKELM_IMAGE_DIGEST") or None,
+            os.environ.get("MAKELM_IMAGE_DIGEST") or None, reuses=True,
         )  # fmt: skip
         self._step = job.steps[0]
         self._failures = Failures(
@@ -51,6 +117,8 @@ class Worker:
                     self._run(step)
                 except Exception as error:
                     self._failures.record(step, self._describe(error))
+        except Restart:
+            return self._close(RESTART)
         except Paused:
             return self._close(PAUSED)
         return self._close(0)
@@ -70,39 +138,38 @@ class Worker:
         store = self._executor.store
         unfinished = (step for step in self._job.steps if not store.manifest(step.output()))
         self._step = next(unfinished, self._step)
-        return self._close(
-            code, None if rank is None else {"message": lost(rank), "bad_input": False}
-        )
+        return self._close(code, None if rank is None else rank_died(rank))
 
     def run_as_rank(self) -> int:
         """The first failure ends the job, since the ranks are then out of step."""
         job, resources = self._job, self._job.resources
         try:
-            if find_place(resources.num_ranks).rank == 0:
+            size = resources.num_ranks
+            group = ProcessGroup(find_rank(size), size, self._close_for_all_ranks)
+            if group.rank == 0:
                 self._failures.open()
-            team = join_team(
-                self._launch.folder, job.name, resources.num_ranks, self._close_for_team,
-                nodes=resources.nodes,
-            )  # fmt: skip
+            group.rendezvous(self._launch.folder, job.name, one_node=resources.nodes == 1)
         except (UserError, OSError) as error:
             return self._close(1, self._describe(error))
-        LIMITS.watch_signals(lambda: team.abort(PAUSED))
-        self._executor.rank, self._executor.gather = team.rank, team.gather
-        if team.rank:
+        LIMITS.watch_signals(lambda: group.abort(PAUSED))
+        self._executor.rank, self._executor.gather = group.rank, group.gather
+        if group.rank:
             logging.getLogger("makelm").setLevel(logging.ERROR)
         code = 0
         try:
-            start_collectives(team, gpus=bool(resources.gpus))
+            group.init_collectives(gpus=bool(resources.gpus))
             for step in job.steps:
                 self._run(step)
+        except Restart:
+            group.abort(RESTART)
         except Paused:
             code = PAUSED
         except KeyboardInterrupt:
-            team.abort(_INTERRUPTED)
+            group.abort(_INTERRUPTED)
         except Exception as error:
-            team.abort(1, self._describe(error))
+            group.abort(1, self._describe(error))
         _drain_trackers()
-        return team.finish(code)
+        return group.finish(code)
 
     def pause_now(self) -> NoReturn:
         _exit_now(self._close(PAUSED))
@@ -115,17 +182,36 @@ class Worker:
         if job.part:
             executor.run_part(step, *job.part)
             return
+        if step.kind.stage == "report":
+            self._report(step)
+            return
         executor.run(step)
         for requirement in job.checks.get(step.key, []):
-            enforce(requirement, executor.store.path(step.output()))
+            try:
+                enforce(requirement, executor.store.path(step.output()))
+            except UserError as error:
+                self._failures.record(step, self._describe(error), place=requirement.place)
         if step.kind.stage in ("download", "preprocess"):
             log.info("%s %s: done", job.rule, step.name)
+
+    def _report(self, step: Step) -> None:
+        job, store = self._job, self._executor.store
+        with showing(store, Path(job.study)) if job.study else nullcontext():
+            if not job.after_failures and job.doubts is None:
+                self._executor.run(step)
+                return
+            from makelm.report.write import show_so_far
+            from makelm.results.api import gather_results
+
+            outline = OUTLINE.validate_python(step.settings)
+            doubts = unresolved(job.doubts or {}, store)
+            show_so_far(store, partial(gather_results, outline, store, doubts))
 
     def _must_wait(self, step: Step) -> bool:
         return bool(self._executor.gather(not self._executor.store.manifest(step.output()))[0])
 
     def _describe(self, error: Exception) -> Failure:
-        return describe(error, self._step, self._launch.workdir)
+        return self._failures.announce(error, self._step, self._launch.workdir)
 
     def _close(self, code: int, failure: Failure | None = None) -> int:
         if failure:
@@ -135,9 +221,9 @@ class Worker:
         # Bad input fails again at once, so it needn't keep the rest of a batch from going on.
         if code == PAUSED and all(failure["bad_input"] for failure in recorded):
             return PAUSED
-        return 1 if recorded else code
+        return 1 if recorded and code != RESTART else code
 
-    def _close_for_team(self, code: int, failure: Failure | None) -> int:
+    def _close_for_all_ranks(self, code: int, failure: Failure | None) -> int:
         code = self._close(code, failure)
         store, output = self._executor.store, self._step.output()
         if failure and not store.manifest(output):
@@ -191,6 +277,8 @@ def main() -> int:
     kind, worker = job.steps[0].kind, Worker(launch, job)
     if kind.distributed:
         keep_freed_memory()
+        limit_gpu_memory(job.resources.jobs_per_gpu)
+        yield_to_other_programs(job.resources.threads or 1)
     if kind.stage != "download":
         go_offline()
     try:

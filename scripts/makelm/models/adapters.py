@@ -14,12 +14,14 @@ import torch
 from safetensors.torch import save_file
 from transformers.pytorch_utils import Conv1D
 
+from makelm.config.training import Lora, PTuning
 from makelm.errors import UserError, suggest
 from makelm.models.adapter_files import ADAPTER_WEIGHTS, PEFT_PREFIX, VIRTUAL_TOKENS
 from makelm.models.folders import HfModel, load_model, save_model, save_tokenizer
+from makelm.models.own_classes import save_own_code
+from makelm.planning.model_checks import BASE_CONFIG, BASE_LINK
+from makelm.planning.model_code import trusting
 from makelm.store.context import StepContext
-from makelm.study.checks import BASE_CONFIG, BASE_LINK
-from makelm.study.methods import Lora, PTuning
 
 AdapterConfig = Any
 Weights = dict[str, torch.Tensor]
@@ -39,11 +41,17 @@ def add_lora(model: HfModel, lora: Lora, task: str, new: Collection[str] = ()) -
     import peft
 
     whole = sorted({_saved_module(model, name) for name in new})
+    # A classifier may hold a whole language model.
+    outputs = [
+        one.get_output_embeddings()
+        for one in (model, model.base_model)
+        if hasattr(one, "get_output_embeddings")
+    ]
     layers = {
         name: module
         for name, module in model.named_modules()
         if isinstance(module, torch.nn.Linear | Conv1D)
-        and module is not model.get_output_embeddings()
+        and module not in outputs
         and f"{name}.weight" not in new
     }
     targets = _targets(list(layers), lora.target_modules)
@@ -91,7 +99,8 @@ def save_tuned(
         save_model(model, weights, start, folder)
     elif merge and adapter.peft_type == "LORA":
         _save_adapter(context, model, weights, adapter, folder / "adapter")
-        merged, _ = load_model(type(model), folder / "adapter")
+        with trusting([folder / "adapter"]):
+            merged, _ = load_model(type(model), folder / "adapter")
         save_model(merged, merged.state_dict(), start, folder)
     else:
         _save_adapter(context, model, weights, adapter, folder)
@@ -119,6 +128,7 @@ def _save_adapter(
     config.save_pretrained(folder)
     model.config.architectures, model.config.dtype = [type(model).__name__], torch.float32
     model.config.to_json_file(folder / BASE_CONFIG)
+    save_own_code(model, folder)
     is_stored = start.is_relative_to(context.workdir.resolve())
     (folder / BASE_LINK).symlink_to(
         os.path.relpath(start, folder.resolve()) if is_stored else start
@@ -153,7 +163,7 @@ def _targets(layers: list[str], patterns: list[str] | None) -> list[str]:
             name for name in layers if any(fnmatchcase(f".{name}", f"*.{end}") for end in endings)
         ]
         if not found:
-            cure = suggest(written, {*_ROLES, *(name.rpartition(".")[2] for name in layers)})
-            raise UserError(f"lora.target_modules: the model has no layer '{written}'. {cure}")
+            hint = suggest(written, {*_ROLES, *(name.rpartition(".")[2] for name in layers)})
+            raise UserError(f"lora.target_modules: the model has no layer '{written}'. {hint}")
         chosen.update(found)
     return sorted(chosen)

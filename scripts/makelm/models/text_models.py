@@ -10,12 +10,13 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from makelm.data.instructions.codec import Codec
-from makelm.data.tokenizer_files import load_hf_tokenizer
+from makelm.data.tokenizers.loading import load_hf_tokenizer
 from makelm.errors import UserError
 from makelm.files import read_json
 from makelm.models.adapter_files import ADAPTER_WEIGHTS, VIRTUAL_TOKENS, base_of
 from makelm.models.folders import HfModel, load_config, load_model
-from makelm.study.text_models import position_limit, virtual_tokens_of
+from makelm.models.own_classes import class_for
+from makelm.planning.model_checks import position_limit, virtual_tokens_of
 
 TUNING_FILE = "tuning.json"
 """In a tuned model's folder: the form of its prompts, and the NI tasks that it has seen."""
@@ -47,15 +48,15 @@ def load_text_model(
     config = load_config(folder, dropout=dropout)
     auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     if count := virtual_tokens_of(folder):
-        model, new = load_model(auto_class, base or base_of(folder), config)
+        model, new = load_model(class_for(auto_class, folder), base or base_of(folder), config)
         saved = load_file(folder / ADAPTER_WEIGHTS)[VIRTUAL_TOKENS]
         model.prompt_encoder = torch.nn.Embedding.from_pretrained(saved)  # type: ignore[no-untyped-call]
         model.virtual_tokens = count
     else:
         model, new = load_model(auto_class, folder, config, base)
     if new:
-        cure = "Use a model that was trained to write text."
-        raise UserError(f"{folder} has no output layer: it lacks {min(new)}. {cure}")
+        hint = "Use a model that was trained to write text."
+        raise UserError(f"{folder} has no output layer: it lacks {min(new)}. {hint}")
     tuning = read_json(folder / TUNING_FILE) if (folder / TUNING_FILE).is_file() else {}
     return TextModel(model, load_hf_tokenizer(folder), tuning)
 

@@ -1,10 +1,13 @@
 """All that a stage's function gets: settings, inputs, a folder to fill and its hardware."""
 
+import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from makelm.study.resources import Resources
+from makelm.config.resources import Resources
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -27,8 +30,18 @@ class StepContext:
     workdir: Path = Path()
     key: str = ""
     tracking: dict[str, Any] = field(default_factory=dict)
+    trunk: Path | None = None
+    """For checkpoints that it shares with runs of other budgets: see `store.trunks`."""
+    rungs: Path | None = None
+    """Likewise for those of a pruned grid's rungs, which only this very trial goes on from."""
     measurements: dict[str, Any] = field(default_factory=dict)
     """Times and throughput for the manifest. Unlike the result, they may differ between runs."""
+
+    def warn(self, message: str) -> None:
+        """For the log, and for the tables that rest on the step. It stays out of the result, whose
+        digest would make every model that came after it stale."""
+        log.warning("Warning: %s: %s", self.name, message)
+        self.measurements.setdefault("warnings", []).append(message)
 
     def roles(self, prefix: str) -> list[str]:
         """The roles `prefix.0`, `prefix.1` and so on, in order."""

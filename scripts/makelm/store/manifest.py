@@ -12,10 +12,10 @@ from typing import Any
 
 import xxhash
 
-from makelm import __version__
 from makelm.errors import UserError
 from makelm.files import read_json
-from makelm.study.steps import digest_of
+from makelm.planning.steps import digest_of
+from makelm.version import __version__
 
 FORMAT_VERSION = 1
 _PACKAGES = ("torch", "transformers", "tokenizers", "datasets", "deepspeed", "peft", "numpy")
@@ -31,7 +31,8 @@ class Manifest:
     settings: dict[str, Any]
     keyed_settings: dict[str, Any]
     inputs: dict[str, dict[str, Any]]
-    """By role: the `digest` that it had, and its `stage` and `key`, or its `path` and `files`."""
+    """By role: the `digest` that it had, and its `stage` and `key`, or its `path` and `files`.
+    `content` is a hash of what the step could see of it."""
     outputs: dict[str, dict[str, Any]]
     """By relative path: `bytes` and `checksum`."""
     result: dict[str, Any]
@@ -45,7 +46,17 @@ class Manifest:
     seconds: float
     measurements: dict[str, Any] = field(default_factory=dict)
     image_digest: str | None = None
+    corrections: list[str] = field(default_factory=list)
+    """Those of `store.corrections` that the code had, for this kind of step."""
+    reused_from: str | None = None
+    """The key under which it was computed, if its files came from a twin. The code, hardware and
+    times are then that run's."""
     format: int = FORMAT_VERSION
+
+    @property
+    def run(self) -> tuple[str, str]:
+        """The same for all manifests that stand for one computation."""
+        return self.reused_from or self.key, self.started
 
     @property
     def status(self) -> str:
@@ -67,8 +78,8 @@ def read_manifest(path: Path) -> Manifest | None:
     except FileNotFoundError:
         return None
     except (ValueError, KeyError, TypeError) as error:
-        cure = "Restore it, or delete it to have the step run again."
-        raise UserError(f"{path} is damaged ({error}). {cure}") from None
+        hint = "Restore it, or delete it to have the step run again."
+        raise UserError(f"{path} is damaged ({error}). {hint}") from None
 
 
 @functools.cache

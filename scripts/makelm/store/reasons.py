@@ -7,11 +7,12 @@ from contextlib import suppress
 from typing import Any
 
 from makelm.errors import UserError
+from makelm.planning.graph import Graph
+from makelm.planning.steps import Local, Step
+from makelm.planning.sweep import SELECT
+from makelm.spelling import spelled
 from makelm.store.manifest import Manifest
 from makelm.store.store import Store
-from makelm.study.builder import Graph
-from makelm.study.steps import Local, Step
-from makelm.study.sweep import SELECT
 
 # Bounds the comparisons for each step, so that explaining a large study stays linear.
 _MAX_CANDIDATES = 64
@@ -102,7 +103,4 @@ def _differing(old: Facts, new: Facts) -> list[str]:
 
 
 def _show(value: Any) -> str:
-    if isinstance(value, float) and 0 < abs(value) < 0.01:
-        mantissa, exponent = f"{value:.12e}".split("e")
-        return f"{mantissa.rstrip('0').rstrip('.')}e{int(exponent)}"
-    return "unset" if value is None else f"{value:.13g}" if isinstance(value, float) else str(value)
+    return "unset" if value is None else spelled(value).removesuffix(".0")

@@ -9,20 +9,23 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from makelm.files import sync, write_json
+from makelm.files import follow_umask, sync, write_json
+from makelm.planning.content import checksum
+from makelm.planning.steps import STAGES, Input, Local, Stored
 from makelm.store.manifest import Manifest, read_manifest
-from makelm.study.content import checksum
-from makelm.study.steps import STAGES, Stored
 
 MANIFEST = "manifest.json"
 SCRATCH = "scratch"
 LOG = "log.txt"
 HISTORY = "history.jsonl"
+ROW_LOSSES = "row-losses.json"
+IDS = "ids.json"
+"""By split, the ids that a user's file gives its examples. No step reads them."""
 PROGRESS = "progress.json"
 FAILURE = "failure.txt"
 DIVERGED = "diverged.txt"
-# These hold times, so they are not outputs: a faithful rebuild would differ in them.
-_RECORDS = (MANIFEST, SCRATCH, LOG, HISTORY, PROGRESS, FAILURE)
+# These tell how a step went, and are not outputs: a faithful rebuild may differ in them.
+_RECORDS = (MANIFEST, SCRATCH, LOG, HISTORY, ROW_LOSSES, IDS, PROGRESS, FAILURE)
 
 
 class Store:
@@ -35,6 +38,10 @@ class Store:
 
     def path(self, source: Stored) -> Path:
         return self.folder(source) / source.subpath
+
+    def locate(self, source: Input) -> Path:
+        """Where a step's input lies, in the store or outside it."""
+        return Path(source.root) if isinstance(source, Local) else self.path(source)
 
     def lock_path(self, step: Stored) -> Path:
         # Outside the step's folder, which may be moved away while others wait for the lock.
@@ -65,6 +72,7 @@ class Store:
                 names = [name for name in names if name not in _RECORDS]
             for path in (Path(parent, name) for name in names):
                 if path.is_file():
+                    follow_umask(path)
                     sync(path)
                     listed = {"bytes": path.stat().st_size, "checksum": checksum(path)}
                     outputs[str(path.relative_to(folder))] = listed
@@ -91,6 +99,12 @@ class Store:
             ):
                 return f"{name} has changed"
         return None
+
+    def restore(self, step: Stored, retired: Path) -> None:
+        """Undo `retire`."""
+        remove(self.folder(step))
+        shutil.move(retired, self.folder(step))
+        remove(self.folder(step) / SCRATCH)
 
     def retire(self, step: Stored) -> None:
         """Move a step to `retired/`, so that it runs again and nothing is lost."""

@@ -13,17 +13,23 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from makelm.config.settings import parse_seconds
 from makelm.errors import UserError
 from makelm.files import read_json, write_json
-from makelm.study.settings import parse_seconds
 
 PAUSED = 75
 """The exit code of a job that stopped in good order and goes on in the next (EX_TEMPFAIL)."""
+RESTART = 76
+"""The exit code at which the job's script runs the worker again."""
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGXCPU)
 
 
 class Paused(BaseException):
     """The job's time is up and its work is saved. No `except Exception` takes it for a failure."""
+
+
+class Restart(Paused):
+    """The step can go on, but not in these processes: some may be waiting in a collective."""
 
 
 class TimeLimits:

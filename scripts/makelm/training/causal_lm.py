@@ -1,49 +1,55 @@
 """The causal-LM objective: each position predicts the next token."""
 
+from typing import Any, cast
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
-from makelm.errors import UserError
-from makelm.models import gpt
+from makelm.models.configs import shape_of
+from makelm.models.fast_paths import CausalPath, fast_path
 from makelm.models.folders import HfModel
 from makelm.models.head_loss import HeadLoss
-from makelm.training.objective import Objective, Tensors
+from makelm.models.probes import count_flops, logits_of, refuse_looking_ahead
+from makelm.planning.flops import Flops, decoder_flops
+from makelm.training.objective import LossModule, Tensors
 
 
-class CausalLm(Objective):
+class CausalLm(LossModule):
     """A batch has `input_ids` and `labels`, and `scored` if only some positions count.
 
     All three are (rows, length). With a `head_loss`, the model can also be run in its parts:
     `embed`, `run_block` for each of `blocks`, and `head`.
     """
 
+    fixed_shapes = True
+
     def __init__(self, model: HfModel) -> None:
         super().__init__(model)
-        self.head_loss = (
-            HeadLoss(model.get_output_embeddings()) if gpt.has_fast_path(model.config) else None
-        )
+        self.path = fast_path(model, CausalPath)
+        self.head_loss = HeadLoss(model.get_output_embeddings()) if self.path else None
         if not self.head_loss:
             refuse_looking_ahead(model)
 
+    def flops(self, settings: Any) -> Flops | None:
+        if not self.head_loss:
+            return count_flops(self.model, settings.sequence_length)
+        return decoder_flops(shape_of(self.model.config), settings.sequence_length)
+
     @property
     def blocks(self) -> nn.ModuleList:
-        return gpt.blocks(self.model.base_model)
+        return cast(nn.ModuleList, self.path.blocks(self.model.base_model))
 
     def embed(self, batch: Tensors) -> Tensor:
-        return gpt.embed(self.model.base_model, batch["input_ids"])
+        embedded = self.model.get_input_embeddings()(batch["input_ids"])
+        return cast(Tensor, self.path.add_positions(self.model.base_model, embedded))
 
     def run_block(self, block: nn.Module, states: Tensor) -> Tensor:
-        arguments = (self.model.base_model, block, states)
-        if block.gradient_checkpointing and block.training:
-            recomputed: Tensor = checkpoint(gpt.run_block, *arguments, use_reentrant=False)
-            return recomputed
-        return gpt.run_block(*arguments)
+        return cast(Tensor, self.path.run_block(self.model.base_model, block, states))
 
     def head(self, states: Tensor, batch: Tensors) -> Tensors:
-        assert self.head_loss
-        normed = gpt.final_norm(self.model.base_model, _scored(states, batch))
+        assert self.head_loss is not None
+        normed = self.path.final_norm(self.model.base_model)(_scored(states, batch))
         loss, each = self.head_loss(normed, _scored(batch["labels"], batch))
         return _outputs(loss, each, batch)
 
@@ -53,7 +59,7 @@ class CausalLm(Objective):
             for block in self.blocks:
                 states = self.run_block(block, states)
             return self.head(states, batch)
-        logits = _scored(self.model(input_ids=batch["input_ids"], use_cache=False).logits, batch)
+        logits = _scored(logits_of(self.model, input_ids=batch["input_ids"]), batch)
         labels = _scored(batch["labels"], batch)
         each = functional.cross_entropy(logits.float(), labels, reduction="none")
         return _outputs(each.sum(), each.detach(), batch)
@@ -76,27 +82,3 @@ def _outputs(loss: Tensor, each: Tensor, batch: Tensors) -> Tensors:
         "example_loss": by_token.sum(1),
         "example_targets": scored.sum(1),
     }
-
-
-def refuse_looking_ahead(model: HfModel) -> None:
-    """transformers also loads encoders as causal LMs, and their loss would look splendid."""
-    was_training = model.training
-    model.eval()
-    # A gradient is exactly zero where nothing flows, while outputs may differ by rounding.
-    embedded: list[Tensor] = []
-
-    def keep(_: nn.Module, __: object, output: Tensor) -> Tensor:
-        embedded.append(output.detach().requires_grad_())
-        return embedded[-1].clone()
-
-    with model.get_input_embeddings().register_forward_hook(keep), torch.enable_grad():
-        logits = model(
-            input_ids=torch.arange(4, 8, device=model.device)[None], use_cache=False
-        ).logits
-        (slopes,) = torch.autograd.grad(logits[0, 0].logsumexp(-1), embedded[0])
-    model.train(was_training)
-    if slopes.flatten(0, -2)[1:].any():
-        raise UserError(
-            f"this '{model.config.model_type}' model sees the tokens that it is to predict, "
-            "so it is no causal LM. Use a decoder, such as 'gpt2' or 'llama'."
-        )

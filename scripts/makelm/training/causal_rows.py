@@ -4,15 +4,15 @@ import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from fractions import Fraction
-from itertools import accumulate
+from itertools import accumulate, compress
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from makelm.data.splits import Part
-from makelm.training.objective import Batch, Feed
-from makelm.training.sampling import Indices, shuffled
+from makelm.data.token_stream import TokenSpan
+from makelm.training.objective import Batch, DataLoader
+from makelm.training.sampling import Indices, Leg, Order
 
 
 def next_token_batch(rows: Indices, scored: NDArray[np.bool_] | None = None) -> Batch:
@@ -31,7 +31,7 @@ class Blend:
     def __init__(self, weights: Sequence[float]) -> None:
         exact = [Fraction(str(weight)) for weight in weights]
         # Each corpus takes its share of the samples that those before it left.
-        self._shares = [weight / sum(exact[index:]) for index, weight in enumerate(exact)]
+        self._shares = [weight and weight / sum(exact[n:]) for n, weight in enumerate(exact)]
 
     def locate(self, sample: int) -> tuple[int, int]:
         """The sample's corpus, and how many samples that corpus had before."""
@@ -54,22 +54,29 @@ def _taken(share: Fraction, samples: int) -> int:
     return (2 * samples * share.numerator + share.denominator) // (2 * share.denominator)
 
 
-class CausalFeed(Feed):
+def corpus_seeds(seed: int, count: int) -> list[int]:
+    return [int(each) for each in np.random.SeedSequence(seed).generate_state(count)]
+
+
+class CausalDataLoader(DataLoader):
     """Each corpus goes through its rows in a new order, and cut at new places, in every pass."""
 
     def __init__(
         self,
-        parts: Sequence[Part],
+        parts: Sequence[TokenSpan],
         weights: Sequence[float] | None,
         length: int,
         batch_size: int,
         seed: int,
+        earlier: Sequence[Sequence[Leg]] = (),
     ) -> None:
+        """`earlier` has, for each corpus, the runs that this one continues."""
         self._parts, self._length, self._batch_size = parts, length, batch_size
         self._num_rows = [(part.num_tokens - 1) // length for part in parts]
         self._blend = Blend(weights or self._num_rows)
-        self._seeds = np.random.SeedSequence(seed).generate_state(len(parts)).tolist()
-        self.steps_per_epoch = sum(self._num_rows) / batch_size
+        seeds = corpus_seeds(seed, len(parts))
+        self._orders = list(map(Order, self._num_rows, seeds, earlier or [()] * len(parts)))
+        self.steps_per_epoch = sum(compress(self._num_rows, weights or self._num_rows)) / batch_size
         self.tokens_per_step = batch_size * length
 
     def samples(self, step: int) -> Sequence[int]:
@@ -79,10 +86,10 @@ class CausalFeed(Feed):
         corpora, draws = np.array([self._blend.locate(sample) for sample in samples]).T
         rows = np.empty((len(samples), self._length + 1), np.int64)
         for corpus in set(corpora.tolist()):
-            places, size = np.flatnonzero(corpora == corpus), self._num_rows[corpus]
-            chosen = shuffled(draws[places], size, self._seeds[corpus])
+            places = np.flatnonzero(corpora == corpus)
+            chosen = self._orders[corpus].items(draws[places])
             for place, row in zip(places, chosen.tolist(), strict=True):
-                start = self._shift(corpus, int(draws[place]) // size) + row * self._length
+                start = self._shift(corpus, int(draws[place])) + row * self._length
                 rows[place] = self._parts[corpus].read(start, self._length + 1)
         return next_token_batch(rows)
 
@@ -91,17 +98,18 @@ class CausalFeed(Feed):
         counts = self._blend.counts(steps * self._batch_size)
         return [count / size for count, size in zip(counts, self._num_rows, strict=True)]
 
-    def _shift(self, corpus: int, epoch: int) -> int:
+    def _shift(self, corpus: int, draw: int) -> int:
+        epoch, seed = self._orders[corpus].pass_of(draw)
         if not epoch:
             return 0
-        random = np.random.default_rng([self._seeds[corpus], epoch])
+        random = np.random.default_rng([seed, epoch])
         return int(random.integers(self._parts[corpus].num_tokens))
 
 
 class HeldOutRows:
     """Each part's tokens but its first, once, in order. A part's last row may be short."""
 
-    def __init__(self, parts: Sequence[Part], length: int) -> None:
+    def __init__(self, parts: Sequence[TokenSpan], length: int) -> None:
         self._parts, self._length = parts, length
         sizes = (math.ceil(max(0, part.num_tokens - 1) / length) for part in parts)
         self._firsts = [0, *accumulate(sizes)]

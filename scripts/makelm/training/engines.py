@@ -2,27 +2,30 @@
 
 import os
 
-import torch
 from torch import distributed
 
-from makelm.errors import UserError
+from makelm.config.deepspeed_settings import uses_deepspeed
+from makelm.config.training import Precision, Training
 from makelm.store.context import StepContext
-from makelm.study.deepspeed_settings import uses_deepspeed
-from makelm.study.training import Precision, Training
 from makelm.training.engine import Engine
-from makelm.training.objective import Objective
+from makelm.training.gpu.availability import require_usable_gpu
+from makelm.training.objective import LossModule
 
 
 def make_engine(
     context: StepContext,
-    objective: Objective,
+    objective: LossModule,
     precision: Precision,
     training: Training | None = None,
 ) -> Engine:
     """From here on the objective's weights may be divided: reach them through the engine alone."""
     resources, arguments = context.resources, (context, objective, precision, training)
-    if resources.gpus and not torch.cuda.is_available():
-        raise UserError("the profile asks for a GPU, and torch finds none. Set 'gpus: 0' there.")
+    if resources.gpus:
+        require_usable_gpu()
+    if training and uses_deepspeed(resources) and training.optimizer.kind == "muon":
+        from makelm.training.parallel.sharded_muon import ShardedMuon
+
+        return ShardedMuon(*arguments)
     if training and uses_deepspeed(resources):
         from makelm.training.parallel.zero import Zero
 
@@ -39,7 +42,7 @@ def make_engine(
         from makelm.training.parallel.model_parallel import ModelParallel
 
         return ModelParallel(*arguments)
-    from makelm.training.parallel.ddp import Ddp
+    from makelm.training.parallel.replicas import Ddp
 
     return Ddp(*arguments)
 

@@ -3,22 +3,23 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
+from makelm.config.training import Training
+from makelm.planning.decisions import RUNG
 from makelm.store.context import StepContext
 from makelm.store.time_limits import LIMITS, Paused
-from makelm.study.training import Training
-from makelm.training.checkpoints import Checkpoints
-from makelm.training.engine import Engine
-from makelm.training.objective import Feed, Tensors
+from makelm.store.trunks import add_point
+from makelm.training.checkpoints import Action, Checkpoints, Stopping
+from makelm.training.engine import SKIPPED, Engine
+from makelm.training.objective import DataLoader, Tensors
+from makelm.training.optimizers import make_schedule, warmup_length
 from makelm.training.progress import Progress
-from makelm.training.schedules import make_schedule, warmup_length
-from makelm.training.stopping import Action, Stopping
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,8 @@ _MAX_LOG_INTERVAL = 100
 _TIMED_LOG_INTERVAL = 10
 # A run that ends this many times above its first loss has blown up, though not to infinity.
 _BLOW_UP = 1000
+# fp16 skips a few updates while it finds its loss scale. More than this share is worth a note.
+_USUAL_SKIPS = 0.05
 
 
 class Diverged(Exception):
@@ -45,13 +48,22 @@ class State:
     """Sums since the last point of the curve."""
     kept: dict[str, Any] = field(default_factory=dict)
     """For hooks: plain values that must survive a restart."""
+    reached: dict[str, dict[str, float]] = field(default_factory=dict)
+    """By key, in order: the `tokens` and `seconds` up to which each step has taken this run."""
+
+    @property
+    def warnings(self) -> list[str]:
+        """For the step's result, from where they reach the tables."""
+        if (skipped := self.kept.get(SKIPPED, 0)) <= _USUAL_SKIPS * self.step:
+            return []
+        return [f"fp16 skipped {skipped:,} of {self.step:,} updates, whose gradients overflowed."]
 
 
 Hook = Callable[["Loop"], None]
 """Called on every process before the first update and after each one, before its checkpoint."""
 
 
-def total_steps(settings: Training, feed: Feed) -> int | None:
+def total_steps(settings: Training, feed: DataLoader) -> int | None:
     """None for a budget in hours."""
     if settings.epochs:
         return max(1, math.ceil(round(settings.epochs * feed.steps_per_epoch, 6)))
@@ -60,7 +72,7 @@ def total_steps(settings: Training, feed: Feed) -> int | None:
     return settings.steps
 
 
-def seed_draws(*numbers: int) -> None:
+def seed_rng(*numbers: int) -> None:
     """Start torch's generators from these numbers alone."""
     seed = int(np.random.SeedSequence(numbers).generate_state(1, np.uint64)[0])
     torch.default_generator.manual_seed(seed)
@@ -70,8 +82,14 @@ def seed_draws(*numbers: int) -> None:
 
 class Loop:
     def __init__(
-        self, context: StepContext, settings: Training, engine: Engine, feed: Feed
+        self,
+        context: StepContext,
+        settings: Training,
+        engine: Engine,
+        feed: DataLoader,
+        saves: Mapping[int, str] | None = None,
     ) -> None:
+        """`saves` names what hooks put in the scratch folder, by the update at which they do."""
         self.context, self.settings, self.engine, self.feed = context, settings, engine, feed
         self.total_steps = total_steps(settings, feed)
         self.state = State()
@@ -89,8 +107,16 @@ class Loop:
         self._log_interval = settings.log_interval or min(_MAX_LOG_INTERVAL, max(1, usual))
         self._sums: Tensors = {}
         self._stopping = Stopping(self._checkpoints, engine.state_bytes)
-        self._resume()
-        self._progress = Progress(context, self.state.history, active=engine.is_leader)
+        # How many updates are the same under any longer budget.
+        self._trunk_end = 0
+        if self.total_steps and engine.broadcast(bool(context.trunk)):
+            self._trunk_end = settings.schedule.cooldown_start(self.total_steps)
+        # A rung stops here, though hooks see a run that goes on.
+        self._rung_end = math.inf
+        if self.total_steps and RUNG in context.settings:
+            self._rung_end = math.ceil(round(context.settings[RUNG] * self.total_steps, 6))
+        self._resume(saves or {})
+        self._progress = Progress(context, self.state.history, active=engine.is_rank_zero)
 
     @property
     def position(self) -> float:
@@ -137,8 +163,10 @@ class Loop:
     def save_checkpoint(self) -> None:
         started = time.monotonic()
         self._settle()
+        state = self.state
+        state.reached[self.context.key] = {"tokens": state.tokens, "seconds": state.seconds}
         saved = {"engine": self.engine.state(), "loop": asdict(self.state)}
-        if self.engine.is_leader:
+        if self.engine.is_rank_zero:
             self._checkpoints.save(self.state.step, saved, started)
             LIMITS.record_time()
 
@@ -149,25 +177,46 @@ class Loop:
             for hook in hooks if state.step == 0 else ():
                 hook(self)
         self.engine.objective.train()
+        self._share()  # A kill may have come between the checkpoint and its sharing.
         origin = time.monotonic() - state.seconds
-        while not self.finished:
+        while not self.finished and state.step < self._rung_end:
             with self._stopping.timing():
                 rate = self._update()
                 if state.step % self._log_interval == 0 or state.step == self.total_steps:
                     self._settle()  # The clock must not run ahead of a GPU.
                 state.seconds = time.monotonic() - origin
                 if not self.total_steps:
-                    state.seconds = self.engine.agree(state.seconds)
+                    state.seconds = self.engine.broadcast(state.seconds)
                 if state.step % self._log_interval == 0 or self.finished:
                     self._log(rate)
                 for hook in hooks:
                     hook(self)
+            if self._is_at_fork():
+                self.save_checkpoint()
+                self._share()
             self._save_or_stop()
         self._settle()
+        self._report_skips()
         self._check_outcome()
+        self.engine.record_peak_memory()
         self.context.measurements.update(
             train_seconds=round(state.seconds, 3), tokens_per_second=state.tokens / state.seconds
         )
+        if others := {key: one for key, one in state.reached.items() if key != self.context.key}:
+            self.context.measurements["inherited"] = others
+
+    def _is_at_fork(self) -> bool:
+        """Whether other steps may want to go on from here."""
+        state = self.state
+        ends_rung = self._rung_end < math.inf and (state.stopped or state.step == self._rung_end)
+        return ends_rung or 0 < state.step == self._trunk_end
+
+    def _share(self) -> None:
+        """Leave the checkpoint just saved for other steps, if they can use it."""
+        context, step = self.context, self.state.step
+        trunk = context.trunk if step <= self._trunk_end else context.rungs
+        if trunk and self.engine.is_rank_zero and self._is_at_fork():
+            add_point(trunk, step, self._checkpoints.path_at(step), context.key)
 
     def _check_warmup(self) -> None:
         warmup = warmup_length(self.settings.schedule, self._length)
@@ -183,22 +232,25 @@ class Loop:
 
     def _save_or_stop(self) -> None:
         engine, step = self.engine, self.state.step
-        action = engine.highest(
-            self._stopping.action(step, finished=self.finished, is_leader=engine.is_leader)
+        action = engine.all_reduce_max(
+            self._stopping.action(step, finished=self.finished, is_rank_zero=engine.is_rank_zero)
         )
         if action >= Action.SAVE:
             self.save_checkpoint()
         if action > Action.SAVE:
-            engine.gather(None)  # The first rank to end takes the leader with it.
+            engine.gather(None)  # The first rank to end takes rank 0 with it.
             self._note(f"saved a checkpoint at step {step}, since time is up")
             if action == Action.TIME_OUT:
                 raise LIMITS.timed_out(self.context.resources.timeout)
             raise Paused
 
-    def _resume(self) -> None:
-        engine = self.engine
-        if path := engine.agree(self._checkpoints.newest() if engine.is_leader else None):
-            saved = self._checkpoints.load(path, mapped=engine.holds_part)
+    def _resume(self, saves: Mapping[int, str]) -> None:
+        engine, context = self.engine, self.context
+        ends = ((context.trunk, self._trunk_end), (context.rungs, math.inf))
+        trunks = {trunk: min(end, self._rung_end) for trunk, end in ends if trunk}
+        found = self._checkpoints.furthest(trunks, saves) if engine.is_rank_zero else None
+        if path := engine.broadcast(found):
+            saved = self._checkpoints.load(path, mapped=engine.is_sharded)
             self.engine.load_state(saved["engine"])
             self.state = State(**saved["loop"])
             self._note(f"continuing from the checkpoint at step {self.state.step}")
@@ -206,7 +258,7 @@ class Loop:
     def _update(self) -> float:
         step, rate = self.state.step, self._rate(self.position)
         # Dropout is seeded afresh at each step, so checkpoints need no generator state.
-        seed_draws(self.context.settings["seed"], step + 1, self.engine.draws_rank)
+        seed_rng(self.context.settings["seed"], step + 1, self.engine.rng_rank)
         self.engine.objective.begin_update(self.position, self._length)
         samples = self.feed.samples(step)
         if step + 1 != self.total_steps:
@@ -222,6 +274,8 @@ class Loop:
         self._sums = {}
         for sums in self.engine.gather(own):
             state.tokens += round(sums.get("tokens", 0))
+            if SKIPPED in sums:
+                state.kept[SKIPPED] = state.kept.get(SKIPPED, 0) + round(sums.pop(SKIPPED))
             for name, value in sums.items():
                 state.pending[name] = state.pending.get(name, 0.0) + value
         if not math.isfinite(state.pending.get("loss", 0.0)):
@@ -242,11 +296,22 @@ class Loop:
         left = state.seconds * max(0.0, self._length / self.position - 1)
         self._progress.show(point, self.total_steps, left)
 
+    def _report_skips(self) -> None:
+        state = self.state
+        if SKIPPED not in state.kept:
+            return
+        skipped = self.context.measurements[SKIPPED] = state.kept[SKIPPED]
+        if skipped:
+            self._note(
+                f"Warning: fp16 skipped {skipped:,} of {state.step:,} updates, whose gradients "
+                "overflowed. 'precision: bf16' and fp32 skip none"
+            )
+
     def _check_outcome(self) -> None:
         losses = [point["loss"] for point in self.state.history if "loss" in point]
         if losses and losses[-1] > _BLOW_UP * max(1.0, losses[0]):
             raise Diverged(f"the loss rose from {losses[0]:.3g} to {losses[-1]:.3g}")
 
     def _note(self, message: str) -> None:
-        if self.engine.is_leader:
+        if self.engine.is_rank_zero:
             log.info("%s: %s", self.context.name, message)

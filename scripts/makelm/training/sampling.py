@@ -2,6 +2,10 @@
 
 import functools
 import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,6 +45,44 @@ def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))
+
+
+class Leg(NamedTuple):
+    """One run's part of the way through a corpus."""
+
+    seed: int
+    draws: int
+
+
+class Order:
+    """Which of `size` items each of a run's draws is, after the `earlier` runs' draws.
+
+    What those left of their last pass comes first, shuffled anew by this run's seed.
+    """
+
+    def __init__(self, size: int, seed: int, earlier: Sequence[Leg] = ()) -> None:
+        self._size = size
+        self._seeds = [*(leg.seed for leg in earlier), seed]
+        self._starts = [0, *accumulate(leg.draws for leg in earlier)]
+
+    def items(self, draws: Indices) -> Indices:
+        size, places = self._size, draws + self._starts[-1]
+        items, pending = np.empty_like(places), np.ones(len(places), bool)
+        for seed, start in zip(self._seeds[::-1], self._starts[::-1], strict=True):
+            left = -start % size
+            is_own = pending & (places >= start + left)
+            items[is_own] = shuffled(places[is_own], size, seed)
+            pending &= ~is_own
+            if not pending.any():
+                break
+            # The rest become places of the run before, as if that had gone on.
+            places[pending] = start + shuffled(places[pending] - start, left, seed)
+        return items
+
+    def pass_of(self, draw: int) -> tuple[int, int]:
+        """The draw's pass over the items, and the seed of the run that began this pass."""
+        epoch = (self._starts[-1] + draw) // self._size
+        return epoch, self._seeds[bisect_right(self._starts, epoch * self._size) - 1]
 
 
 class LengthGrouped:

@@ -1,40 +1,24 @@
-"""Batches of sentences in both of a VAE's tokenizations, with their latent noise."""
+"""Batches of sentences with their latent noise, and the two terms of a VAE's loss on them."""
 
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from makelm.data.sentence_tokenizers import SentenceTokenizer, TokenizerPair
-from makelm.data.sequences import Sequences
+from makelm.data.token_stream import Sequences
+from makelm.data.tokenizers.sentences import TokenizerPair
+from makelm.models.head_loss import HeadLoss
+from makelm.models.vae.inputs import draw_noise, pad
+from makelm.models.vae.model import SentenceVae
 from makelm.training.engine import Collate
-from makelm.training.objective import Batch, Feed
-from makelm.training.sampling import Indices, shuffled
+from makelm.training.objective import Batch, DataLoader, LossModule, Tensors
+from makelm.training.sampling import Indices, Leg, Order
 
-# The first number of a noise seed, so that no two uses draw the same.
-TRAINING_DRAWS, HELD_OUT_DRAWS, SCORING_DRAWS, PRIOR_DRAWS, TOKEN_DRAWS = range(1, 6)
 # Long enough to pad little, short enough to mix.
 _BATCHES_PER_WINDOW = 50
-
-
-def draw_noise(seed: tuple[int, int], samples: Sequence[int], shape: tuple[int, ...]) -> Tensor:
-    """Standard normal values for each sample, whatever batch or process it falls to."""
-    generators = (np.random.default_rng([*seed, sample]) for sample in samples)
-    return torch.from_numpy(np.stack([g.standard_normal(shape, np.float32) for g in generators]))
-
-
-def pad(rows: Sequence[Any], tokenizer: SentenceTokenizer) -> tuple[Tensor, Tensor]:
-    """The rows between their markers, and which places they fill."""
-    lengths = np.array([len(row) + 2 for row in rows])
-    ids = np.full((len(rows), lengths.max()), tokenizer.last_id, np.int64)
-    ids[:, 0] = tokenizer.first_id
-    for index, row in enumerate(rows):
-        ids[index, 1 : len(row) + 1] = row
-    return torch.from_numpy(ids), torch.from_numpy(np.arange(lengths.max()) < lengths[:, None])
 
 
 class SentenceBatches:
@@ -68,16 +52,36 @@ class SentenceBatches:
         return Batch(tensors, len(samples), len(tensors["slots"]))
 
 
-class SentenceFeed(Feed):
+def _window_steps(steps_per_epoch: int) -> int:
+    # At least four windows, or a small corpus would form the same batches in every epoch.
+    return min(_BATCHES_PER_WINDOW, max(1, steps_per_epoch // 4))
+
+
+def sentences_drawn(size: int, batch_size: int, steps: int) -> int:
+    """By so many steps of a `SentenceDataLoader`. A window once begun counts as a whole."""
+    steps_per_epoch = math.ceil(size / batch_size)
+    epochs, within = divmod(steps, steps_per_epoch)
+    window = _window_steps(steps_per_epoch)
+    return epochs * size + min(size, math.ceil(within / window) * window * batch_size)
+
+
+class SentenceDataLoader(DataLoader):
     """Each epoch has every sentence once, among others of its length, in constant memory."""
 
-    def __init__(self, sentences: Sequences, collate: Collate, batch_size: int, seed: int) -> None:
+    def __init__(
+        self,
+        sentences: Sequences,
+        collate: Collate,
+        batch_size: int,
+        seed: int,
+        earlier: Sequence[Leg] = (),
+    ) -> None:
         self._sentences, self._collate = sentences, collate
         self._batch_size, self._seed = batch_size, seed
+        self._order = Order(len(sentences), seed, earlier)
         self.steps_per_epoch = self._steps = math.ceil(len(sentences) / batch_size)
         self.tokens_per_step = (sentences.num_tokens + len(sentences)) / self._steps
-        # At least four windows, or a small corpus would form the same batches in every epoch.
-        self._window_steps = min(_BATCHES_PER_WINDOW, max(1, self._steps // 4))
+        self._window_steps = _window_steps(self._steps)
         self._window = functools.lru_cache(1)(self._make_window)
 
     def samples(self, step: int) -> Sequence[int]:
@@ -92,8 +96,38 @@ class SentenceFeed(Feed):
     def _make_window(self, epoch: int, window: int) -> list[Indices]:
         size, span = len(self._sentences), self._window_steps * self._batch_size
         places = np.arange(window * span, min(size, (window + 1) * span))
-        members = shuffled(epoch * size + places, size, self._seed)
+        members = self._order.items(epoch * size + places)
         members = epoch * size + members[self._sentences.lengths(members).argsort(kind="stable")]
         batches = np.split(members, range(self._batch_size, len(members), self._batch_size))
         order = np.random.default_rng([0, self._seed, epoch, window]).permutation(len(batches))
         return [batches[index] for index in order]
+
+
+class Autoencoding(LossModule):
+    """What training and scoring share: the decoder's loss, given latents."""
+
+    def __init__(self, model: SentenceVae) -> None:
+        super().__init__(model)
+        self.head_loss = HeadLoss(model.decoder.get_output_embeddings())
+
+    def reconstruct(
+        self, batch: Tensors, latents: Tensor, shares: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """For latents of (draws, sentences, size): the summed loss, and (draws, sentences) losses.
+
+        Only the sum has a gradient. `shares` weights the sentences in it.
+        """
+        ids, slots, draws = batch["decoder_ids"], batch["slots"], len(latents)
+        states = self.model.decode(latents.flatten(0, 1), ids[:, :-1].repeat(draws, 1))
+        scored = states.view(draws, -1, states.shape[-1]).index_select(1, slots).flatten(0, 1)
+        targets = ids[:, 1:].flatten()[slots].repeat(draws)
+        if shares is not None:
+            shares = shares[slots // (ids.shape[1] - 1)].repeat(draws)
+        total, each = self.head_loss(scored, targets, shares)
+        table = each.new_zeros(draws, ids[:, 1:].numel()).index_copy(1, slots, each.view(draws, -1))
+        return total, table.view(draws, len(ids), -1).sum(2)
+
+
+def kl_by_dimension(mean: Tensor, log_variance: Tensor) -> Tensor:
+    """From the standard normal prior, in nats."""
+    return (mean.square() + torch.expm1(log_variance) - log_variance) / 2

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from makelm.files import read_json
-from makelm.store.damage import recorded_damage
+from makelm.planning.graph import build_graph
+from makelm.planning.steps import Stored
 from makelm.store.store import DIVERGED, FAILURE, LOG, MANIFEST, PROGRESS, Store
-from makelm.study.builder import build_graph
-from makelm.study.steps import Stored
+from makelm.store.studies import study_records
+from makelm.store.unusable import recorded_damage
+from makelm.units import format_duration
 from makelm.workdir.activity import (
     ClusterJob,
     cluster_jobs,
@@ -16,7 +18,6 @@ from makelm.workdir.activity import (
     jobs_of,
     launcher,
     launches,
-    study_records,
 )
 
 STATES = ("done", "running", "queued", "failed", "stopped", "not started")
@@ -33,6 +34,12 @@ class StepStatus:
     log: str | None = None
     progress: dict[str, Any] = field(default_factory=dict)
     """While it trains: `step`, `total_steps`, `loss`, `seconds_left` and more."""
+
+    def describe_progress(self) -> str:
+        point = self.progress
+        total = f"/{point['total_steps']}" if point["total_steps"] else ""
+        left = format_duration(point["seconds_left"])
+        return f"step {point['step']}{total}, loss {point['loss']:.3f}, {left} left"
 
 
 @dataclass(frozen=True)
@@ -69,7 +76,7 @@ class _Reader:
         self._failures: dict[str, str] = {}
         self._launched, self._is_active = 0.0, is_active
         for launch in launches(store)[-1:]:
-            self._launched = launch.plan_path.stat().st_mtime
+            self._launched = launch.started()
             for job in sorted(jobs_of(launch), key=lambda job: job.part is None):
                 log = launch.workdir / launch.log(job.rule, job.name)
                 path = launch.failure_path(job.name)

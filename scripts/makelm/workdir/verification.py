@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from makelm.errors import UserError
 from makelm.files import read_json
-from makelm.store.damage import find_damage, put_aside, unreadable
+from makelm.planning.steps import Stored
 from makelm.store.manifest import FORMAT_VERSION, output_digest
 from makelm.store.store import MANIFEST, Store
-from makelm.study.steps import Stored
+from makelm.store.unusable import find_damage, put_aside, unreadable
 
 
 @dataclass(frozen=True)

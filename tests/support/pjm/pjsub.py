@@ -1,7 +1,7 @@
 """Stand-in pjsub: checks the options, prints the job id, and leaves a process to run the job."""
 
 # Without pathlib, these often-called programs start sooner.
-# ruff: noqa: PTH101, PTH119, PTH123
+# ruff: noqa: PTH101, PTH119, PTH123, PTH208
 
 import itertools
 import math
@@ -64,6 +64,10 @@ def check(job, site):
             refuse("0057", f"{name}={value} is greater than the upper limit ({limit}).")
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9._-]{0,62}", job["name"]):
         refuse("0002", "Invalid job name.")
+    known = filter(None, map(spool.load, os.listdir(f"{spool.FOLDER}/jobs")))
+    unfinished = sum(other["st"] not in spool.FINISHED for other in known)
+    if site["max_accepted"] is not None and unfinished >= site["max_accepted"]:
+        refuse("0099", "No more jobs.")
     group = job["options"].get("-g")
     if (site["groups"] and group not in site["groups"]) or job["fault"].get("kind") == "refuse":
         refuse("0071", "Group not authorized to submit a job: group(59999)")

@@ -11,6 +11,7 @@ FINISHED = ("EXT", "CCL", "RJT")
 DEFAULTS = {
     "max_nodes": 384,
     "max_elapse": 72 * 3600,
+    "max_accepted": None,  # unfinished jobs; the real words for this refusal are unknown
     "groups": None,  # the project groups that may submit; None: any, or none at all
     "grace_seconds": 10,  # between the warning signal and SIGKILL
     "pjstat_down": False,

@@ -3,16 +3,13 @@
 import argparse
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from makelm.arguments import Commands
 from makelm.cli import options
-from makelm.launch import images
-
-if TYPE_CHECKING:
-    from makelm.cli.main import Commands
+from makelm.launch.containers import images
 
 
-def register(commands: "Commands") -> None:
+def register(commands: Commands) -> None:
     parser = commands.add_parser("containers", help="build the image that a profile names")
     options.add_profile(parser)
     parser.add_argument(
@@ -20,6 +17,11 @@ def register(commands: "Commands") -> None:
         choices=["cpu", "cuda"],
         action="append",
         help="may repeat (default: what the profile needs)",
+    )
+    parser.add_argument(
+        "--torch",
+        metavar="BUILD",
+        help="the CUDA image's build of torch: cu126 for CUDA 12.6 (default: PyPI's, CUDA 13)",
     )
     parser.add_argument(
         "--builder",
@@ -44,7 +46,7 @@ def register(commands: "Commands") -> None:
 
 def handle(arguments: argparse.Namespace) -> None:
     from makelm.errors import UserError
-    from makelm.launch.image_orders import Order, fulfil
+    from makelm.launch.image_build import BuildOptions, build_image
     from makelm.launch.profile import find_profile, read_profile
 
     profile = read_profile(find_profile(arguments.profile))
@@ -52,9 +54,10 @@ def handle(arguments: argparse.Namespace) -> None:
     if len(variants) > 1 and (arguments.tag or arguments.output):
         raise UserError("--tag and --output name one image. Build one --variant at a time.")
     for variant in variants:
-        order = Order(
+        torch = None if variant == "cpu" and "cuda" in variants else arguments.torch
+        chosen = BuildOptions(
             variant, arguments.machine, arguments.builder, arguments.base_image, arguments.tag,
-            arguments.output, arguments.no_sif, arguments.sif_args,
+            arguments.output, arguments.no_sif, arguments.sif_args, torch,
         )  # fmt: skip
-        for built in fulfil(order, profile):
+        for built in build_image(chosen, profile):
             print(built, flush=True)

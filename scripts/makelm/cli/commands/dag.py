@@ -2,24 +2,21 @@
 
 import argparse
 import json
-from typing import TYPE_CHECKING
 
+from makelm.arguments import Commands
 from makelm.cli import options
 
-if TYPE_CHECKING:
-    from makelm.cli.main import Commands
 
-
-def register(commands: "Commands") -> None:
+def register(commands: Commands) -> None:
     parser = commands.add_parser("dag", help="print the graph of all steps, for Graphviz")
     options.add_study(parser)
     parser.set_defaults(handle=dag)
 
 
 def dag(arguments: argparse.Namespace) -> None:
+    from makelm.planning.graph import build_graph
     from makelm.store.plan import make_plan
     from makelm.store.store import Store
-    from makelm.study.builder import build_graph
 
     plan = make_plan(build_graph(arguments.config, arguments.workdir), Store(arguments.workdir))
     print("digraph study {\n  rankdir=LR; node [shape=box];")

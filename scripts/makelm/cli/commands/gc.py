@@ -4,18 +4,15 @@ import argparse
 import logging
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from makelm.arguments import Commands
 from makelm.cli import options
 from makelm.units import format_bytes
-
-if TYPE_CHECKING:
-    from makelm.cli.main import Commands
 
 log = logging.getLogger(__name__)
 
 
-def register(commands: "Commands") -> None:
+def register(commands: Commands) -> None:
     parser = commands.add_parser("gc", help="list what no study uses; --delete removes it")
     options.add_workdir(parser)
     parser.add_argument("--delete", action="store_true", help="remove what is listed")
@@ -27,19 +24,25 @@ def register(commands: "Commands") -> None:
         metavar="CONFIG",
         help="stop keeping this study's steps",
     )
+    parser.add_argument(
+        "--trunks", action="store_true", help="also the checkpoints that studies could go on from"
+    )
     parser.set_defaults(handle=collect)
 
 
 def collect(arguments: argparse.Namespace) -> None:
     from makelm.launch.launch import workdir_lock
-    from makelm.workdir.activity import open_store
+    from makelm.store.studies import open_store
     from makelm.workdir.garbage import find_garbage, remove_garbage
 
     store = open_store(arguments.workdir)
-    with workdir_lock(store.workdir) if arguments.delete else nullcontext():
-        garbage = find_garbage(store, arguments.forget)
+    with workdir_lock(store.workdir, frees_space=True) if arguments.delete else nullcontext():
+        garbage = find_garbage(store, arguments.forget, trunks=arguments.trunks)
         for config in (*(record.config for record in garbage.kept), *garbage.also_kept):
             log.info("Keeping what %s uses.", config)
+        if garbage.trunk_bytes:
+            size = format_bytes(garbage.trunk_bytes)
+            log.info("Keeping %s of trunks for further training. --trunks lists them too.", size)
         for doubt in garbage.doubts:
             log.warning("Warning: keeping everything, since %s", doubt)
         for item in garbage.unused:

@@ -4,9 +4,9 @@ import argparse
 import math
 from pathlib import Path
 
+from makelm.arguments import Commands, at_least
 from makelm.cli import vae_generation
-from makelm.cli.main import Commands
-from makelm.cli.options import add_workdir, at_least
+from makelm.cli.options import add_workdir
 from makelm.errors import UserError, suggest
 
 _PROMPT_FLAGS = ("format", "definition", "system", "json")
@@ -35,6 +35,11 @@ def register(commands: Commands) -> None:
     )
     add("--definition", metavar="TEXT", help="the task, for Tk-Instruct's format")
     add("--system", metavar="TEXT", help="a system message, for the chat format")
+    add(
+        "--trust-remote-code",
+        action="store_true",
+        help="run a model's own code, if the workdir didn't make it",
+    )
     add("--json", action="store_true", default=None, help="print lines of prompt and prediction")
     vae_generation.add_arguments(parser)
     parser.set_defaults(handle=_generate)
@@ -48,8 +53,10 @@ def _generate(arguments: argparse.Namespace) -> None:
         raise UserError(f"--top-p is {arguments.top_p}. Use a number above 0, and at most 1.")
     if arguments.temperature is None and (arguments.top_k or arguments.top_p):
         arguments.temperature = 1.0
-    arguments.model = _locate(arguments.model, arguments.workdir)
-    if vae_generation.is_vae(arguments.model):
+    arguments.model = _locate(arguments.model, arguments.workdir, arguments.trust_remote_code)
+    from makelm.planning.vae_models import is_vae_folder
+
+    if is_vae_folder(arguments.model):
         for name in (name for name in _PROMPT_FLAGS if getattr(arguments, name) is not None):
             raise UserError(
                 f"{arguments.model} is a VAE, which has no use for --{name}. Remove it."
@@ -59,21 +66,28 @@ def _generate(arguments: argparse.Namespace) -> None:
     vae_generation.refuse_vae_flags(arguments)
 
     from makelm.cli.text_generation import generate
+    from makelm.planning.model_code import trusting
 
-    generate(arguments)
+    store = arguments.workdir.resolve() / "store"
+    is_made_here = any(
+        arguments.model.resolve().is_relative_to(store / stage)
+        for stage in ("pretrain", "finetune")
+    )
+    with trusting([arguments.model] if is_made_here or arguments.trust_remote_code else []):
+        generate(arguments)
 
 
-def _locate(written: str, workdir: Path) -> Path:
+def _locate(written: str, workdir: Path, with_code: bool) -> Path:
     if written.startswith("hf://"):
         from makelm.data.download.hub_model import locate_model
 
-        return locate_model(written)
+        return locate_model(written, with_code)
     results = workdir / "results" / "models"
     for folder in (Path(written).expanduser(), results / written):
         if folder.is_dir():
             return folder
     names = [path.name for path in results.glob("*")]
-    cure = (
+    hint = (
         suggest(Path(written).name, names) if names else "For the hub, write hf://namespace/name."
     )
-    raise UserError(f"'{written}' is no folder, and no model in {results}. {cure}")
+    raise UserError(f"'{written}' is neither a folder nor a model in {results}. {hint}")

@@ -4,10 +4,8 @@ import argparse
 import logging
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from makelm.cli.main import Commands
+from makelm.arguments import Commands
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +14,7 @@ def _path(text: str) -> Path:
     return Path(text).expanduser()
 
 
-def register(commands: "Commands") -> None:
+def register(commands: Commands) -> None:
     parser = commands.add_parser(
         "import",
         help="turn another tool's job file into a study and a profile",

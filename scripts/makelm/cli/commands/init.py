@@ -5,25 +5,22 @@ import logging
 import os
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from makelm.arguments import Commands
 from makelm.assets import assets_folder
 from makelm.errors import UserError
 from makelm.files import atomic
-
-if TYPE_CHECKING:
-    from makelm.cli.main import Commands
 
 log = logging.getLogger(__name__)
 
 _ON_REQUEST = ("profiles", "recipes")
 _IGNORED = (
-    "/store/", "/launches/", "/retired/", "/cache/", "/tracking/", "/results/", "/.snakemake/",
-    "*.sif",
+    "/store/", "/launches/", "/retired/", "/cache/", "/tracking/", "/results/", "/results-*/",
+    "/.snakemake/", "*.sif",
 )  # fmt: skip
 
 
-def register(commands: "Commands") -> None:
+def register(commands: Commands) -> None:
     parser = commands.add_parser("init", help="start a study, with sample data")
     parser.add_argument(
         "folder",

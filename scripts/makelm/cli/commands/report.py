@@ -2,18 +2,13 @@
 
 import argparse
 import sys
-import tempfile
-from pathlib import Path
-from typing import TYPE_CHECKING
 
+from makelm.arguments import Commands
 from makelm.cli import options
 from makelm.errors import UserError
 
-if TYPE_CHECKING:
-    from makelm.cli.main import Commands
 
-
-def register(commands: "Commands") -> None:
+def register(commands: Commands) -> None:
     parser = commands.add_parser(
         "report", help="write the tables and the report from what is stored, also during a run"
     )
@@ -22,22 +17,20 @@ def register(commands: "Commands") -> None:
 
 
 def report(arguments: argparse.Namespace) -> None:
-    from makelm.reporting.report import show_results
-    from makelm.store.published import results_folder
-    from makelm.study.builder import build_graph
-    from makelm.workdir.activity import open_store, study_records
+    from makelm.report.write import show_so_far
+    from makelm.results.api import results_of, study_graph
+    from makelm.store.earlier_results import showing
+    from makelm.store.studies import open_store, results_folder
 
     store = open_store(arguments.workdir)
-    configs = [arguments.config] if arguments.config else [r.config for r in study_records(store)]
-    if not configs:
-        raise UserError(f"no study has run in {store.workdir}. Name the study file.")
-    outline = build_graph(configs[-1], store.workdir).outline
+    # First, since a study that can't be read must not set the shown results aside.
+    graph = study_graph(store, arguments.config)
     try:
-        with tempfile.TemporaryDirectory(prefix="makelm-report-") as folder:
-            show_results(outline, store, Path(folder), key=None)
+        with showing(store, graph.document.path):
+            show_so_far(store, lambda: results_of(graph, store))
     except OSError as error:
-        cure = "Check the workdir's permissions and free space."
-        raise UserError(f"the results can't be written: {error}. {cure}") from None
+        hint = "Check the workdir's permissions and free space."
+        raise UserError(f"the results can't be written: {error}. {hint}") from None
     results = results_folder(store.workdir)
     print((results / "summary.txt").read_text("utf-8"), flush=True)
     print(f"The report is {results / 'report.html'}", file=sys.stderr)

@@ -2,21 +2,19 @@
 
 import argparse
 import json
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from makelm.cli.main import Commands
+from makelm.arguments import Commands
 
 
-def register(commands: "Commands") -> None:
+def register(commands: Commands) -> None:
     parser = commands.add_parser("schema", help="print the JSON schema of a study file")
     parser.add_argument("--markdown", action="store_true", help="print the reference page instead")
     parser.set_defaults(handle=schema)
 
 
 def schema(arguments: argparse.Namespace) -> None:
+    from makelm.cli.reference import reference_page, study_schema
     from makelm.launch.profile import ProfileSettings
-    from makelm.study.reference import reference_page, study_schema
 
     if arguments.markdown:
         print(reference_page(ProfileSettings), end="")

@@ -3,21 +3,23 @@
 import argparse
 import json
 import os
+import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, get_args
+from typing import get_args
 
-from makelm.cli.options import at_least
+import yaml
+from pydantic import ValidationError
+
+from makelm.arguments import Commands, at_least
+from makelm.config.datasets import Dataset, Filter
+from makelm.config.resources import Resources
+from makelm.config.settings import parse_megabytes
 from makelm.errors import UserError
-from makelm.study.corpus_files import list_corpus_files
-from makelm.study.datasets import Dataset
-from makelm.study.resources import Resources
-from makelm.study.settings import parse_megabytes
-
-if TYPE_CHECKING:
-    from makelm.cli.main import Commands
+from makelm.planning.cleaning import CLEANED_READING
+from makelm.planning.corpus_files import list_corpus_files
 
 
-def register(commands: "Commands") -> None:
+def register(commands: Commands) -> None:
     parser = commands.add_parser(
         "tokenize",
         help="turn text into Megatron .bin and .idx files",
@@ -44,6 +46,16 @@ def register(commands: "Commands") -> None:
     add("--encoding", metavar="NAME", help="such as cp1252 (default: UTF-8, or what a BOM says)")
     add("--max-documents", type=at_least(1), metavar="N", help="use only the first N documents")
     add("--max-words", type=at_least(1), metavar="N", help="drop documents of more than N words")
+    add(
+        "--filter",
+        dest="filters",
+        type=_filter,
+        action="append",
+        default=[],
+        metavar="KIND",
+        help="as in a study: a name, file.py:function or {kind: ..., options: ...}; repeatable",
+    )
+    add("--minhash", action="store_true", help="keep only the first of near-copies")
     add("--deduplicate", action="store_true", help="keep only the first of equal documents")
     add(
         "--memory",
@@ -55,7 +67,8 @@ def register(commands: "Commands") -> None:
 
 
 def tokenize(arguments: argparse.Namespace) -> None:
-    from makelm.data.corpus.export import export_corpus
+    from makelm.data.corpus.export import clean_files
+    from makelm.data.corpus.shards import export_corpus
     from makelm.data.download.hub_model import locate_tokenizer
 
     prefix = Path(arguments.output)
@@ -63,18 +76,36 @@ def tokenize(arguments: argparse.Namespace) -> None:
         raise UserError(f"--output needs a prefix for two files, such as {prefix / 'corpus'}.")
     files = [file for path in arguments.paths for file in list_corpus_files(path)]
     tokenizer = locate_tokenizer(arguments.tokenizer)
+    settings, workers, cleaned = vars(arguments), arguments.workers, {}
     try:
-        counts = export_corpus(
-            files,
-            tokenizer,
-            prefix,
-            vars(arguments),
-            workers=arguments.workers,
-            memory_mb=arguments.memory,
-        )
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{prefix.name}.", dir=prefix.parent) as folder:
+            if arguments.filters or arguments.minhash:
+                files, cleaned["cleaning"] = clean_files(
+                    files, settings, arguments.filters,
+                    minhash=arguments.minhash, folder=Path(folder), workers=workers,
+                )  # fmt: skip
+                settings = settings | CLEANED_READING | {"max_documents": None, "max_words": None}
+            counts = export_corpus(
+                files, tokenizer, prefix, settings, workers=workers, memory_mb=arguments.memory
+            )
     except OSError as error:
         raise UserError(f"{prefix}.bin was not written: {error}.") from None
-    print(json.dumps(counts))
+    print(json.dumps(counts | cleaned))
+
+
+def _filter(text: str) -> Filter:
+    try:
+        given = Filter.model_validate(yaml.safe_load(text) if text.startswith("{") else text)
+    except yaml.YAMLError:
+        raise argparse.ArgumentTypeError(f"{text} is not valid YAML") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        said = (*first["loc"], first["msg"].removeprefix("Value error, "))
+        raise argparse.ArgumentTypeError(": ".join(map(str, said))) from None
+    if given.kind == "decontaminate":
+        raise argparse.ArgumentTypeError("'decontaminate' needs the benchmarks of a study")
+    return given
 
 
 def _megabytes(text: str) -> int:

@@ -3,20 +3,17 @@
 import argparse
 import logging
 import time
-from typing import TYPE_CHECKING
 
+from makelm.arguments import Commands
 from makelm.cli import options
 from makelm.units import format_bytes
-
-if TYPE_CHECKING:
-    from makelm.cli.main import Commands
 
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 30
 
 
-def register(commands: "Commands") -> None:
+def register(commands: Commands) -> None:
     parser = commands.add_parser(
         "verify",
         help="check the store's checksums, and set damaged steps aside",
@@ -29,7 +26,7 @@ def register(commands: "Commands") -> None:
 
 def verify(arguments: argparse.Namespace) -> int:
     from makelm.launch.launch import workdir_lock
-    from makelm.workdir.activity import open_store
+    from makelm.store.studies import open_store
     from makelm.workdir.verification import check_steps, set_damaged_aside
 
     store = open_store(arguments.workdir)

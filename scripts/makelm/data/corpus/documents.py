@@ -1,18 +1,67 @@
-"""Cuts a segment of a corpus file into documents, and drops those that the settings rule out."""
+"""Cuts a file's text into documents or sentences, and those into batches of bounded size."""
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from makelm.data.corpus import rows
-from makelm.data.corpus.sentences import split_sentences
 from makelm.data.corpus.sources import MAX_DOCUMENT_CHARACTERS, Segment, read_lines, too_long
 
+_OPENING = "\"'([_*\u2018\u201c\u00ab\u00bf\u00a1"
+_CLOSING = "\"')\\]_*\u2019\u201d\u00bb\u300d\u300f\uff09"
+_END = re.compile(
+    rf"(?P<stop>[.!?\u2026\u0964\u061f])[{_CLOSING}]*\s+"
+    rf"(?=[{re.escape(_OPENING)}]*\s?(?P<next>\w))"
+    rf"|[\u3002\uff01\uff1f]+[{_CLOSING}]*"
+)
+_ABBREVIATION = re.compile(
+    r"""(?<![\w'\u2019])(?:
+        [A-HJ-Z] | (?:[A-Za-z]{1,2}\.)+[A-Za-z]
+        | Mrs? | Ms | Messrs | Mme | Mlle | Dr | Prof | Rev | Hon | St | Mt | Ft | Jr | Sr
+        | Gen | Col | Capt | Lt | Sgt | Maj | Adm | Gov | Sen | Rep | Pres | vs? | cf | viz
+    )\ ?$""",
+    re.VERBOSE,
+)
+_LOWERED_ABBREVIATION = re.compile(_ABBREVIATION.pattern, re.VERBOSE | re.IGNORECASE)
+_ABBREVIATION_BEFORE_NUMBER = re.compile(
+    r"\b(?:nos?|vol|pp?|figs?|eq|ch|sec|art|op|ca?|b|d|al|approx"
+    r"|jan|feb|mar|apr|jun|jul|aug|sept?|oct|nov|dec) ?$",
+    re.IGNORECASE,
+)
 _ROW_READERS = {"jsonl": rows.jsonl_texts, "json": rows.json_texts, "parquet": rows.parquet_texts}
 # Within a row, a line that starts in lower case continues the one before.
 _WRAPPED_LINE = re.compile(r"(?<=\S)[ \t]*\r?\n[ \t]*(?=[a-z])")
+_AFTER_WORD = re.compile(r"\S(?=[ \n])")
+
+
+def split_sentences(paragraph: str) -> Iterator[str]:
+    """The sentences of one paragraph. No character but white space is lost."""
+    start, lowered = 0, paragraph.islower()
+    for end in _END.finditer(paragraph):
+        if _ends_sentence(end, cased=paragraph[start : start + 1].isupper(), lowered=lowered):
+            yield paragraph[start : end.end()].strip()
+            start = end.end()
+    if rest := paragraph[start:].strip():
+        yield rest
+
+
+def _ends_sentence(end: re.Match[str], *, cased: bool, lowered: bool) -> bool:
+    """`cased`: the sentence began with a capital. `lowered`: the paragraph has none."""
+    if not end["stop"]:
+        return True
+    before = end.string[max(0, end.start() - 12) : end.start()]
+    if end["next"].islower():
+        if before.endswith(" "):  # Tokenized text marks its ends so.
+            return not cased
+        is_bare = end[0].strip() == end["stop"] and not before.endswith(".")
+        return lowered and is_bare and not _LOWERED_ABBREVIATION.search(before)
+    if end["stop"] != ".":
+        return True
+    if end["next"].isdigit() and _ABBREVIATION_BEFORE_NUMBER.search(before):
+        return False
+    return not _ABBREVIATION.search(before)
 
 
 @dataclass(frozen=True)
@@ -76,8 +125,8 @@ def _paragraphs(segment: Segment) -> Iterator[str]:
             lines.append(line)
             size += len(line) + 1
             if size > MAX_DOCUMENT_CHARACTERS:
-                cure = "If each line is a document, set 'documents: lines'"
-                raise too_long(segment.place(number - len(lines) + 1), cure)
+                hint = "If each line is a document, set 'documents: lines'"
+                raise too_long(segment.place(number - len(lines) + 1), hint)
         elif lines:
             yield _join(" ", lines)
             size = 0
@@ -118,3 +167,27 @@ def _sentences(texts: Iterable[str]) -> Iterator[str]:
     for text in texts:
         for paragraph in _WRAPPED_LINE.sub(" ", text).split("\n") if "\n" in text else [text]:
             yield from split_sentences(paragraph.strip())
+
+
+def batched(
+    items: Iterable[Any], limit: int, size: Callable[[Any], int] = len
+) -> Iterator[list[Any]]:
+    """Lists that end as soon as their items' sizes, with some overhead for each, reach `limit`."""
+    batch, total = [], 0
+    for item in items:
+        batch.append(item)
+        total += size(item) + 16
+        if total >= limit:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
+
+
+def cut_passages(text: str, characters: int) -> Iterator[str]:
+    """Parts of about `characters`, each cut between a word and the white space after it."""
+    start = 0
+    while len(text) - start > characters and (cut := _AFTER_WORD.search(text, start + characters)):
+        yield text[start : cut.end()]
+        start = cut.end()
+    yield text[start:]

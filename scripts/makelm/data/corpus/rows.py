@@ -8,6 +8,7 @@ from typing import Any
 
 from makelm.data.corpus.sources import MAX_DOCUMENT_CHARACTERS, Segment, read_lines
 from makelm.errors import UserError, suggest
+from makelm.spelling import excerpt
 
 # Not strict: a raw tab within a string is a common slip, and can mean only one thing.
 _DECODER = json.JSONDecoder(strict=False)
@@ -98,7 +99,9 @@ def _text_of(row: Any, column: str) -> str:
         raise _BadRow(f'a row must be an object, as in {{"{column}": "..."}}.')
     text = row[column if column in row else _find_column(row, column)]
     if not isinstance(text, str | None):
-        raise _BadRow(f"'{column}' holds {json.dumps(text)[:40]}, not text. Set 'text_column'.")
+        raise _BadRow(
+            f"'{column}' holds {excerpt(json.dumps(text), 40)}, not text. Set 'text_column'."
+        )
     return text or ""
 
 
@@ -113,4 +116,4 @@ def _broken_json(place: str, error: Exception) -> UserError:
     cause = "too deeply nested, or too long a number"
     if isinstance(error, json.JSONDecodeError):
         cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-    return UserError(f"{place}: this is not valid JSON ({cause}). Mend or remove the line.")
+    return UserError(f"{place}: this is not valid JSON ({cause}). Fix or remove the line.")

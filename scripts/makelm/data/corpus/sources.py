@@ -1,30 +1,33 @@
 """One corpus file: what it holds, and its lines, whatever its compression and encoding."""
 
-import codecs
 import gzip
 import io
 import re
+import sys
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
 
-import zstandard
-
-from makelm.data import text_encoding
+from makelm import text_encoding
 from makelm.errors import UserError
-from makelm.study.corpus_files import corpus_format
+from makelm.planning.corpus_files import corpus_format
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 MAX_DOCUMENT_CHARACTERS = 256_000_000
 _BLOCK_BYTES = 1 << 16
 _GZIP_MAGIC = re.compile(rb"\x1f\x8b")
 _ZSTD_MAGIC = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
-# No decoder yields a lone surrogate, so one can mark the place of a bad byte.
-_BAD_BYTE = "\udfff"
-codecs.register_error("makelm.mark", lambda error: (_BAD_BYTE, getattr(error, "end", 0)))
+# As `zstd --long=31` needs. Neither smart_open nor fsspec passes this on.
+_LONG_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
 
 Layout = Literal["text", "jsonl", "json", "parquet", "wikiextractor"]
 
@@ -34,9 +37,8 @@ class Source:
     path: Path
     layout: Layout
     compressed: bool = False
-    codec: str = "utf-8"
-    mark_size: int = 0
-    codec_is_assumed: bool = False
+    codec: str | None = None
+    """None if the file starts as ASCII: only a reader that gets further need find out more."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,8 @@ class Segment:
     def place(self, line: int) -> str:
         """The file and line for the segment's `line`. Slow, and so only for messages."""
         if self.start:
-            with _text(replace(self, start=0, end=self.start), "latin-1") as before:
-                blocks = iter(partial(before.read, _BLOCK_BYTES), "")
+            with _open(replace(self, start=0, end=self.start)) as before:
+                blocks = iter(partial(io.TextIOWrapper(before, "latin-1").read, _BLOCK_BYTES), "")
                 line += sum(block.count("\n") for block in blocks)
         return f"{self.source.path}, line {line}"
 
@@ -66,18 +68,21 @@ def inspect_file(path: Path, encoding: str | None) -> Source:
     compressed = bool(_GZIP_MAGIC.match(magic) or _ZSTD_MAGIC.match(magic))
     if magic == b"PAR1" and named in ("parquet", "detect"):
         return Source(path, "parquet")
-    with _bytes(Segment(Source(path, "text", compressed))) as stream:
+    whole = Segment(Source(path, "text", compressed))
+    with _open(whole) as stream:
         head = stream.read(text_encoding.HEAD_BYTES)
     if head.startswith(b"version https://git-lfs"):
         raise UserError(f"{path} is only a pointer to a Git LFS file. Run git lfs pull.")
     if named == "parquet":
-        raise UserError(f"{path} is no Parquet file. If it is packed, unpack it first.")
+        raise UserError(f"{path} is not a Parquet file. If it is packed, unpack it first.")
     if compression and not magic:
         raise UserError(f"{path} is empty, which no {compression} file is. Copy it again.")
-    codec, mark_size = text_encoding.choose_encoding(path, head, encoding)
-    layout = _layout(named, head[mark_size:].decode(codec, "ignore").lstrip())
-    assumed = text_encoding.may_be_windows_1252(codec, mark_size, encoding)
-    return Source(path, layout, compressed, codec, mark_size, assumed)
+    codec = None  # A large file may well be all ASCII, so this waits for the first other byte.
+    if encoding or not head.isascii() or 0 in head:
+        with _open(whole) as stream:
+            codec = text_encoding.choose_encoding(path, stream, encoding)
+    layout = _layout(named, head.decode(codec or "ascii", "ignore").lstrip())
+    return Source(path, layout, compressed, codec)
 
 
 def _layout(named: str, head: str) -> Layout:
@@ -92,9 +97,10 @@ def _layout(named: str, head: str) -> Layout:
 
 def read_lines(segment: Segment) -> Iterator[str]:
     """Each line, ending in a line feed whatever the file has, and without a byte order mark."""
-    source, count = segment.source, 0
+    source, codec, count = segment.source, segment.source.codec or "ascii", 0
     try:
-        with _text(segment, source.codec) as text:
+        with _open(segment) as stream:
+            text = io.TextIOWrapper(stream, codec)
             for line in iter(partial(text.readline, MAX_DOCUMENT_CHARACTERS + 1), ""):
                 count += 1
                 if len(line) > MAX_DOCUMENT_CHARACTERS:
@@ -102,80 +108,59 @@ def read_lines(segment: Segment) -> Iterator[str]:
                 # Files that were joined with cat keep their marks.
                 yield line.removeprefix("\ufeff")
     except UnicodeDecodeError as error:
-        if source.codec_is_assumed and _is_windows_1252(source, source.path.stat().st_mtime_ns):
-            # The file holds no UTF-8 beyond ASCII, so the lines so far were read rightly.
-            western = replace(source, codec="cp1252", codec_is_assumed=False)
-            yield from islice(read_lines(replace(segment, source=western)), count, None)
+        if source.codec is None:
+            settled = _with_codec(source, source.path.stat().st_mtime_ns)
+            yield from islice(read_lines(replace(segment, source=settled)), count, None)
             return
-        with _text(segment, source.codec, "makelm.mark") as text:
-            number = next(n for n, line in enumerate(text, 1) if _BAD_BYTE in line)
-        raise text_encoding.undecodable(segment.place(number), source.codec, error) from None
+        with _open(segment) as stream:
+            number = text_encoding.first_bad_line(stream, codec)
+        raise text_encoding.undecodable(segment.place(number), codec, error) from None
 
 
-def too_long(place: str, cure: str) -> UserError:
+def too_long(place: str, hint: str) -> UserError:
     return UserError(
         f"{place}: the document here is over the limit of {MAX_DOCUMENT_CHARACTERS:,} characters. "
-        f"{cure}."
+        f"{hint}."
     )
 
 
 @lru_cache(1024)
-def _is_windows_1252(source: Source, _version: int) -> bool:
-    return text_encoding.is_windows_1252(source.path, _blocks(Segment(source)))
+def _with_codec(source: Source, _version: int) -> Source:
+    """From the file's start, so that all of its segments are decoded alike."""
+    with _open(Segment(source)) as stream:
+        return replace(source, codec=text_encoding.choose_encoding(source.path, stream))
 
 
-def _text(segment: Segment, codec: str, errors: str = "strict") -> io.TextIOWrapper:
-    stream = _bytes(segment)
-    if not segment.start:
-        stream.read(segment.source.mark_size)
-    return io.TextIOWrapper(stream, codec, errors)
+@contextmanager
+def _open(segment: Segment) -> Iterator[BinaryIO]:
+    """The segment's bytes, unpacked."""
+    path = segment.source.path
+    with path.open("rb") as file:
+        stream: Any = file
+        if not segment.source.compressed:
+            file.seek(segment.start)
+            if segment.end is not None:
+                stream = io.BufferedReader(_Prefix(file, segment.end - segment.start), _BLOCK_BYTES)
+        elif _GZIP_MAGIC.match(file.peek(4)):
+            stream = gzip.GzipFile(fileobj=file)
+        else:
+            stream = zstd.ZstdFile(file, options=_LONG_WINDOW)
+        try:
+            yield stream
+        except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
+            raise UserError(f"{path} is cut off or damaged ({error}). Copy it again.") from None
 
 
-def _bytes(segment: Segment) -> io.BufferedReader:
-    return io.BufferedReader(_BlockReader(_blocks(segment)), _BLOCK_BYTES)
+class _Prefix(io.RawIOBase):
+    """The next `size` bytes of a file."""
 
-
-class _BlockReader(io.RawIOBase):
-    def __init__(self, blocks: Iterator[bytes]) -> None:
-        self._blocks = filter(None, blocks)
-        self._rest = memoryview(b"")
+    def __init__(self, file: io.BufferedReader, size: int) -> None:
+        self._file, self._left = file, size
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        rest = self._rest or memoryview(next(self._blocks, b""))
-        size = min(len(buffer), len(rest))
-        buffer[:size], self._rest = rest[:size], rest[size:]
+        size = self._file.readinto(memoryview(buffer)[: self._left])
+        self._left -= size
         return size
-
-
-def _blocks(segment: Segment) -> Iterator[bytes]:
-    path = segment.source.path
-    with path.open("rb") as file:
-        if not segment.source.compressed:
-            file.seek(segment.start)
-            end = path.stat().st_size if segment.end is None else segment.end
-            for start in range(segment.start, end, _BLOCK_BYTES):
-                yield file.read(min(_BLOCK_BYTES, end - start))
-            return
-        try:
-            if _GZIP_MAGIC.match(file.peek(4)):
-                yield from iter(partial(gzip.GzipFile(fileobj=file).read, _BLOCK_BYTES), b"")
-            else:
-                yield from _zstd_blocks(file)
-        except (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError) as error:
-            raise UserError(f"{path} is cut off or damaged ({error}). Copy it again.") from None
-
-
-def _zstd_blocks(file: io.BufferedReader) -> Iterator[bytes]:
-    """Frame by frame, since zstandard's own reader takes a cut-off file for a whole one."""
-    decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
-    frame = decompressor.decompressobj()
-    # Small reads, as one can swell 32,000-fold.
-    while packed := (frame.eof and frame.unused_data) or file.read(1024):
-        if frame.eof:
-            frame = decompressor.decompressobj()
-        yield frame.decompress(packed)
-    if not frame.eof:
-        raise EOFError("it ends within a frame")

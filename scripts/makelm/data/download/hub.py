@@ -1,11 +1,15 @@
-"""What all downloads from the Hugging Face hub share: pinned commits and plain errors."""
+"""What all downloads from the Hugging Face hub share: pinned commits, waits and plain errors."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
 
-from huggingface_hub import HfApi, constants, errors
+from huggingface_hub import HfApi, constants, errors, set_client_factory
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
+from huggingface_hub.utils._http import hf_request_event_hook
 
+from makelm.data.download.rate_limits import outwait_rate_limit
 from makelm.errors import UserError
 from makelm.store.context import StepContext
 from makelm.store.lock_file import pinned, source_name
@@ -24,7 +28,8 @@ def pinned_commit(context: StepContext, repo_type: str) -> str:
 
 @contextmanager
 def hub_errors(repo_type: str, repo: str, revision: str | None) -> Iterator[None]:
-    """Turn the client's errors into messages that name the cure."""
+    """Around every use of the hub: waits out rate limits, and gives errors a hint."""
+    _wait_out_rate_limits()
     what = f"the {repo_type} '{repo}'"
     try:
         yield
@@ -57,3 +62,22 @@ def hub_errors(repo_type: str, repo: str, revision: str | None) -> Iterator[None
 
 class HubUnreachable(UserError):
     """The hub gave no answer at all."""
+
+
+class _WaitingClient(httpx.Client):
+    """The library itself waits only in some of its calls, and only five times."""
+
+    def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
+        hint = "" if "Authorization" in request.headers else "Set HF_TOKEN for a higher limit."
+        send = partial(super().send, request, **options)
+        return outwait_rate_limit(send, constants.ENDPOINT, hint)
+
+
+@cache
+def _wait_out_rate_limits() -> None:
+    """For the whole process, so also for `datasets` and for a metric's own code."""
+    # The options are those of the library's own client. The hook enforces HF_HUB_OFFLINE.
+    hooks = {"request": [hf_request_event_hook]}
+    set_client_factory(
+        lambda: _WaitingClient(event_hooks=hooks, follow_redirects=True, timeout=None)
+    )

@@ -1,8 +1,9 @@
-"""Downloads models and tokenizers from the hub: what `transformers` needs, and no code."""
+"""Downloads models and tokenizers from the hub: what `transformers` needs, and no code unasked."""
 
 import re
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,9 @@ Fetch = Callable[[str], Path]
 
 
 def download_model(context: StepContext) -> dict[str, Any]:
-    return _download(context, model_files)
+    if not context.settings.get("with_code"):
+        return _download(context, model_files)
+    return _download(context, partial(model_files, with_code=True)) | {"with_code": True}
 
 
 def download_tokenizer(context: StepContext) -> dict[str, Any]:
@@ -52,7 +55,7 @@ def locate_tokenizer(name: str) -> Path:
     match = re.fullmatch(r"(?:hf://)?(\w[\w.-]*(?:/[\w.-]+)?)(?:@(.+))?", name)
     if not match or Path(name).is_file():
         raise UserError(
-            f"the tokenizer '{name}' is no folder. Name the folder that holds tokenizer.json, "
+            f"the tokenizer '{name}' is not a folder. Name the folder that holds tokenizer.json, "
             "or a hub model as hf://namespace/name."
         )
     repo, revision = match.groups()
@@ -69,7 +72,7 @@ def locate_tokenizer(name: str) -> Path:
         raise
 
 
-def locate_model(name: str) -> Path:
+def locate_model(name: str, with_code: bool = False) -> Path:
     """The folder of `hf://namespace/name[@revision]` in the hub client's own cache."""
     repo, _, revision = name.removeprefix("hf://").partition("@")
 
@@ -78,7 +81,9 @@ def locate_model(name: str) -> Path:
 
     with hub_errors("model", repo, revision or None):
         info = HfApi().model_info(repo, revision=revision or None)
-        names = model_files(repo, [file.rfilename for file in info.siblings or ()], fetch)
+        names = model_files(
+            repo, [file.rfilename for file in info.siblings or ()], fetch, with_code
+        )
         paths = [fetch(file) for file in names]
     return paths[0].parent
 
@@ -116,7 +121,9 @@ def _tokenizer_files(repo: str, listing: Sequence[str]) -> list[str]:
     return _matching(listing, _TOKENIZER_FILES)
 
 
-def model_files(repo: str, listing: Sequence[str], fetch: Fetch) -> list[str]:
+def model_files(
+    repo: str, listing: Sequence[str], fetch: Fetch, with_code: bool = False
+) -> list[str]:
     weights = next((name for name in _WEIGHTS if name in listing), None)
     if weights is None or "config.json" not in listing:
         lacking = "config.json" if weights else "PyTorch weights (safetensors or pytorch_model.bin)"
@@ -130,4 +137,5 @@ def model_files(repo: str, listing: Sequence[str], fetch: Fetch) -> list[str]:
                 f"the model '{repo}' lacks the weights {absent[0]}, which its {weights} lists. "
                 "Name another revision."
             )
-    return [*_matching(listing, (*_TOKENIZER_FILES, "generation_config.json")), weights, *shards]
+    others = (*_TOKENIZER_FILES, "generation_config.json", *(["*.py"] if with_code else []))
+    return [*_matching(listing, others), weights, *shards]

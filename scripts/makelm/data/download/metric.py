@@ -3,7 +3,6 @@
 import shutil
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from huggingface_hub import HfApi, hf_hub_download
 
@@ -23,7 +22,7 @@ def download_metric(context: StepContext) -> dict[str, Any]:
         names = [file.rfilename for file in listing if "/" not in file.rfilename]
         if script not in names:
             raise UserError(
-                f"'{repo}' is no metric of evaluate: it has no {script}. Check the name."
+                f"'{repo}' is not a metric of evaluate: it has no {script}. Check the name."
             )
         for name in (name for name in names if name.endswith(".py")):
             path = hf_hub_download(
@@ -36,16 +35,19 @@ def download_metric(context: StepContext) -> dict[str, Any]:
 
 
 def load_metric(script: Path, cache: Path, scratch: Path) -> Any:
-    import evaluate
     from datasets import DownloadConfig
+    from evaluate.loading import LocalEvaluationModuleFactory, import_main_class
 
-    downloads = DownloadConfig(cache_dir=str(cache), use_etag=False, extract_compressed_file=True)
+    downloads = DownloadConfig(
+        cache_dir=str(cache), use_etag=False, extract_compressed_file=True, force_extract=True
+    )
     try:
-        # For a script's own imports the library ignores the settings that it is given.
-        with mock.patch("evaluate.loading.DownloadConfig", lambda **_: downloads):
-            return evaluate.load(
-                str(script), keep_in_memory=True, cache_dir=str(scratch), download_config=downloads
-            )
+        # The steps of `evaluate.load`, which for a script's own imports ignores `downloads`.
+        module = LocalEvaluationModuleFactory(str(script), download_config=downloads).get_module()
+        metric_class = import_main_class(module.module_path)
+        metric = metric_class(keep_in_memory=True, cache_dir=str(scratch), hash=module.hash)
+        metric.download_and_prepare(download_config=downloads)
+        return metric
     except Exception as error:  # Anything can go wrong in another's code.
         raise UserError(
             f"the metric {script.name} can't be loaded ({type(error).__name__}: {error}). It must "

@@ -27,8 +27,8 @@ def download_model(context: StepContext) -> dict[str, Any]:
     try:
         from ngcsdk import Client
     except ImportError:
-        cure = "In its checkout, run: .venv/bin/pip install -e '.[ngc]'"
-        raise UserError(f"ngc://{name} needs makelm's extra 'ngc'. {cure}") from None
+        hint = "In its checkout, run: .venv/bin/pip install -e '.[ngc]'"
+        raise UserError(f"ngc://{name} needs makelm's extra 'ngc'. {hint}") from None
     key, destination = os.environ.get("NGC_API_KEY"), context.scratch / "ngc"
     remove(destination)
     destination.mkdir()

@@ -1,18 +1,20 @@
 """Downloads a URL: resumes, retries, checks the checksum and unpacks."""
 
+import functools
 import hashlib
 import logging
 import re
 import shutil
-import time
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import requests
+import tenacity
 import urllib3
 
 from makelm.data.download.archives import unpack
+from makelm.data.download.rate_limits import outwait_rate_limit
 from makelm.errors import UserError
 from makelm.store.context import StepContext
 
@@ -21,12 +23,14 @@ log = logging.getLogger(__name__)
 RETRY_DELAYS_SECONDS: tuple[float, ...] = (1, 2, 4, 8, 16)
 """The count starts anew whenever an attempt gets further than any before it."""
 TIMEOUT_SECONDS = 60
-_TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504)
-_DROPPED = (requests.ConnectionError, requests.Timeout, urllib3.exceptions.HTTPError)
+_TRANSIENT_STATUSES = (408, 425, 500, 502, 503, 504)
 
 
 class _Transient(Exception):
     """The server may do better when asked again."""
+
+
+_RETRIED = (_Transient, requests.ConnectionError, requests.Timeout, urllib3.exceptions.HTTPError)
 
 
 def download_url(context: StepContext) -> dict[str, Any]:
@@ -70,30 +74,42 @@ def _shown(url: str) -> str:
 
 def fetch(url: str, partial: Path) -> bool:
     """Complete `partial`, and return whether it was put together from several answers."""
-    furthest, failures = partial.stat().st_size, 0
-    while True:
-        try:
-            return _request_rest(url, partial)
-        except requests.exceptions.SSLError as error:
-            raise UserError(
-                f"{_shown(url)} can't be reached securely ({_cause(error)}). Behind a proxy, "
-                "point REQUESTS_CA_BUNDLE at its certificate."
-            ) from None
-        except (*_DROPPED, _Transient) as error:
-            if (size := partial.stat().st_size) > furthest:
-                furthest, failures = size, 0
-            if failures == len(RETRY_DELAYS_SECONDS):
-                raise UserError(
-                    f"{_shown(url)} failed {failures + 1} times in a row ({_cause(error)}). Check "
-                    f"the network and run again: the {size:,} bytes so far are kept."
-                ) from None
-            log.warning("%s: %s. Trying again.", _shown(url), _cause(error))
-            time.sleep(RETRY_DELAYS_SECONDS[failures])
-            failures += 1
-        except requests.RequestException as error:
-            raise UserError(
-                f"{_shown(url)} can't be fetched ({type(error).__name__}). Check the URL."
-            ) from None
+    furthest, first_attempt = partial.stat().st_size, 1
+
+    def count_failures(state: tenacity.RetryCallState) -> int:
+        nonlocal furthest, first_attempt
+        if (size := partial.stat().st_size) > furthest:
+            furthest, first_attempt = size, state.attempt_number
+        return state.attempt_number - first_attempt
+
+    def announce(state: Any) -> None:
+        log.warning("%s: %s. Trying again.", _shown(url), _cause(state.outcome.exception()))
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(_RETRIED)
+        & tenacity.retry_if_not_exception_type(requests.exceptions.SSLError),
+        stop=lambda state: count_failures(state) == len(RETRY_DELAYS_SECONDS),
+        wait=lambda state: (*RETRY_DELAYS_SECONDS, 0)[count_failures(state)],
+        before_sleep=announce,
+        reraise=True,
+    )
+    try:
+        return retrying(_request_rest, url, partial)
+    except requests.exceptions.SSLError as error:
+        raise UserError(
+            f"{_shown(url)} can't be reached securely ({_cause(error)}). Behind a proxy, "
+            "point REQUESTS_CA_BUNDLE at its certificate."
+        ) from None
+    except _RETRIED as error:
+        raise UserError(
+            f"{_shown(url)} failed {len(RETRY_DELAYS_SECONDS) + 1} times in a row "
+            f"({_cause(error)}). Check the network and run again: the "
+            f"{partial.stat().st_size:,} bytes so far are kept."
+        ) from None
+    except requests.RequestException as error:
+        raise UserError(
+            f"{_shown(url)} can't be fetched ({type(error).__name__}). Check the URL."
+        ) from None
 
 
 def _cause(error: BaseException) -> str:
@@ -105,7 +121,10 @@ def _cause(error: BaseException) -> str:
 def _request_rest(url: str, partial: Path) -> bool:
     offset = partial.stat().st_size
     headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={offset}-"} if offset else {})
-    with requests.get(url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS) as response:
+    get = functools.partial(
+        requests.get, url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS
+    )
+    with outwait_rate_limit(get, _shown(url)) as response:
         status = response.status_code
         if status == 416 and offset:  # Nothing is left to fetch, so the checksum decides.
             return True

@@ -45,14 +45,20 @@ class Codec:
         for name in ("eos", "sep"):
             if (found := getattr(self.tokenizer, f"{name}_token_id")) is not None:
                 return int(found)
-        cure = "Set eos_token in its tokenizer_config.json."
-        raise UserError(f"the tokenizer has no end token, so answers could not end. {cure}")
+        hint = "Set eos_token in its tokenizer_config.json."
+        raise UserError(f"the tokenizer has no end token, so answers could not end. {hint}")
 
     @cached_property
     def start(self) -> Ids:
         """The token that a causal LM's tokenizer puts before every text, if any."""
         first = self.tokenizer.encode("a")[:1]
         return list(first) if first == [self.tokenizer.bos_token_id] else []
+
+    @cached_property
+    def marker_ids(self) -> frozenset[int]:
+        """The added tokens. Gemma's tokenizer counts line breaks among them, which are text."""
+        added = self.tokenizer.added_tokens_decoder
+        return frozenset(number for number, token in added.items() if token.content.strip())
 
     def plain_ids(self, text: str) -> Ids:
         return list(self.tokenizer.encode(text, add_special_tokens=False))

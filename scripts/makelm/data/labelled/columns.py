@@ -3,22 +3,29 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice, starmap
 from typing import Any
 
 from makelm.data.labelled.delimited import MAX_TITLE_LINES
 from makelm.data.labelled.numbers import as_number
-from makelm.data.labelled.tables import Table
+from makelm.data.labelled.packed_list import PackedList
+from makelm.data.labelled.tables import DataTable
 from makelm.errors import UserError
-from makelm.study.label_names import plain_name
+from makelm.planning.label_names import plain_name
 
 INDEX_NAMES = ("index", "idx")
 
 
 @dataclass(frozen=True)
 class Column:
-    table: Table
+    table: DataTable
     name: str
-    cells: list[Any]
+    position: int
+
+    @cached_property
+    def cells(self) -> Sequence[Any]:
+        return PackedList(cells[self.position] for _, cells in self.table.rows)
 
     def place(self, row: int) -> str:
         return self.table.place(self.table.rows[row][0])
@@ -28,7 +35,7 @@ class Column:
         return self.table.class_names.get(self.name)
 
 
-def with_header(table: Table, known_columns: Collection[str]) -> Table:
+def with_header(table: DataTable, known_columns: Collection[str]) -> DataTable:
     """Take as the header the row that has most of `known_columns`, unless data is above it."""
     if table.header is not None:
         return table
@@ -54,17 +61,17 @@ def _has_number(cells: Sequence[str]) -> bool:
     return any(as_number(cell) is not None for cell in cells)
 
 
-def split_header(table: Table, position: int) -> Table:
+def split_header(table: DataTable, position: int) -> DataTable:
     header = [cell.strip() for cell in table.rows[position][1]]
     original = table.rows[position][1]
     # Files that were joined with `cat` repeat their header.
-    rows = [row for row in table.rows[position + 1 :] if row[1] != original]
+    rows = PackedList(row for row in islice(table.rows, position + 1, None) if row[1] != original)
     if not rows:
         raise UserError(f"{table.path} has a header but no rows. Check that it was saved in full.")
     return replace(table, header=header, rows=rows)
 
 
-def usual_width(table: Table) -> int:
+def usual_width(table: DataTable) -> int:
     widths = Counter(_filled_width(cells) for _, cells in table.rows[:1000])
     return max(widths, key=lambda width: (widths[width], width))
 
@@ -73,20 +80,23 @@ def _filled_width(cells: Sequence[str]) -> int:
     return max((index + 1 for index, cell in enumerate(cells) if cell.strip()), default=0)
 
 
-def title_length(table: Table) -> int:
+def title_length(table: DataTable) -> int:
     width = usual_width(table)
     top = table.rows[:MAX_TITLE_LINES]
     return next((i for i, (_, cells) in enumerate(top) if _filled_width(cells) >= width), 0)
 
 
-def unnumbered_columns(table: Table, num_needed: int) -> range:
+def unnumbered_columns(table: DataTable, num_needed: int) -> range:
     """The columns of a table without a header, less a spare first one that counts the rows."""
-    width, first = usual_width(table), [cells[0].strip() for _, cells in table.rows]
-    counts = any(first == list(map(str, range(start, start + len(first)))) for start in (0, 1))
+    width = usual_width(table)
+    counts = any(
+        all(cells[0].strip() == str(count) for count, (_, cells) in enumerate(table.rows, start))
+        for start in (0, 1)
+    )
     return range(counts and width > num_needed, width)
 
 
-def find_column(table: Table, names: Sequence[str]) -> int | None:
+def find_column(table: DataTable, names: Sequence[str]) -> int | None:
     """The position of the first of `names` that the header has, in any case."""
     for name in names:
         for simplify in (str, plain_name):
@@ -98,31 +108,35 @@ def find_column(table: Table, names: Sequence[str]) -> int | None:
     return None
 
 
-def take_columns(table: Table, positions: Sequence[int]) -> list[Column]:
+def take_columns(table: DataTable, positions: Sequence[int]) -> list[Column]:
     """The columns at `positions`. A row may lack only cells that come after all of them."""
     width = len(table.header) if table.header is not None else usual_width(table)
     needed = max(positions) + 1
     for number, cells in table.rows:
         if len(cells) < needed or (len(cells) > width and _filled_width(cells) > width):
-            cure = "Quote text that holds the delimiter" if len(cells) > width else "Complete it"
+            hint = "Quote text that holds the delimiter" if len(cells) > width else "Complete it"
             raise UserError(
-                f"{table.place(number)}: this row has {len(cells)} cells where {width} are due. "
-                f"{cure}, or remove the row."
+                f"{table.place(number)}: this row has {len(cells)} cells where {width} are "
+                f"expected. {hint}, or remove the row."
             )
     names = table.header or [f"column {index + 1}" for index in range(width)]
-    return [Column(table, names[i], [cells[i] for _, cells in table.rows]) for i in positions]
+    return [Column(table, names[position], position) for position in positions]
 
 
-def texts(column: Column) -> list[str]:
+def texts(column: Column) -> Sequence[str]:
     """The cells without outer spaces. `n/a` and `null` are text like any other."""
-    for row, cell in enumerate(column.cells):
+
+    def text(number: int, cells: Sequence[Any]) -> str:
+        cell = cells[column.position]
         if not isinstance(cell, str) and (not isinstance(cell, int | float) or cell != cell):
             found = "has no value" if cell is None or cell != cell else "is not text"
             raise UserError(
-                f"{column.place(row)}: '{column.name}' {found}. Give it a text (pandas turns "
-                "'n/a' and 'null' into missing values unless keep_default_na=False)."
+                f"{column.table.place(number)}: '{column.name}' {found}. Give it a text (pandas "
+                "turns 'n/a' and 'null' into missing values unless keep_default_na=False)."
             )
-    stripped = [str(cell).strip() for cell in column.cells]
+        return str(cell).strip()
+
+    stripped = PackedList(starmap(text, column.table.rows))
     if not any(stripped):
         raise UserError(f"{column.table.path}: '{column.name}' is empty in every row. Fill it in.")
     return stripped

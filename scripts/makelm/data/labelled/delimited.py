@@ -1,54 +1,131 @@
 """Cuts TSV and CSV text into rows, finding out the delimiter and whether quotes are syntax."""
 
 import csv
+import logging
 import re
 from collections import Counter
-from collections.abc import Collection
-from pathlib import Path
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, islice, tee
 
 from makelm.data.labelled.numbers import as_number
+from makelm.data.labelled.packed_list import PackedList
 from makelm.errors import UserError
-from makelm.study.label_names import plain_name
+from makelm.planning.label_names import plain_name
+from makelm.text_encoding import TextFile
 
-Rows = list[tuple[int, list[str]]]
-"""Each row's first line, and its cells."""
+log = logging.getLogger(__name__)
+
+NumberedRow = tuple[int, list[str]]
+"""A row's first line, and its cells."""
 
 MAX_TITLE_LINES = 20
+MAX_QUOTED_CHARACTERS = 16_000_000
+"""A quote that is never closed would otherwise gather the rest of the file."""
+_HEAD_CHARACTERS = 1_000_000
 _DELIMITERS = "\t;|,"  # From the rarest in prose, which wins a tie.
 _QUOTED = r'"(?:[^"]++|"")*+"'
 _ESCAPED_CELL = re.compile(r'"(?=.*"".)(?:[^"]++|"")*+"')
+_TSV_CELL = rf'(?: *+{_QUOTED} *+|[^"\t\n]*+)'
+_WRITTEN_TSV = re.compile(rf"(?:{_TSV_CELL}[\t\n])*+{_TSV_CELL}")
 
 
-def split_rows(path: Path, text: str, known_columns: Collection[str]) -> Rows:
+def split_rows(file: TextFile, known_columns: Collection[str]) -> Sequence[NumberedRow]:
     """The rows that aren't empty. `known_columns` are plain names that a header may hold."""
-    text = text.replace("\r\n", "\n")
-    if text.count("\r") > text.count("\n"):
-        text = text.replace("\r", "\n")
-    if hint := re.match(r'"?sep=(.)"?\n', text):  # Excel's way to name the delimiter
-        delimiter, text = hint[1], text[hint.end() - 1 :]
-    else:
-        delimiter = _find_delimiter(text, known_columns)
-    bare = _split_bare(text, delimiter)
-    if '"' not in text or not bare:
-        return bare
-    if delimiter == "\t" and not _is_written_with_quoting(text):
-        return _unescaped(bare)
+    csv.field_size_limit(MAX_QUOTED_CHARACTERS)
+    text = _Delimited.inspect(file, known_columns)
+    is_tsv = text.delimiter == "\t"
+    has_quotes = any('"' in line for line in text.lines())
+    if not has_quotes or (is_tsv and not _is_written_with_quoting(text)):
+        return PackedList(_unescaped(text.bare_rows()))
     try:
-        quoted = _split_quoted(path, text, delimiter)
+        quoted = PackedList(text.quoted_rows())
     except UserError:
-        if _is_rectangular(bare):
-            return _unescaped(bare)
+        if _common_width(text.bare_rows()):
+            return PackedList(_unescaped(text.bare_rows()))
         raise
-    if all(re.fullmatch(_QUOTED, cell) for cell in bare[0][1]):
-        return quoted
-    # Two stray quotes can pass for one long cell, which swallows the rows between them.
-    if 0 < len(quoted) < len(bare) and _is_rectangular(bare) and _has_more_labels(bare, quoted):
-        return _unescaped(bare)
+    if line := _cell_that_reads_as_rows(text, quoted):
+        # Both readings fit. CSV has quoting by its standard, and TSV has none by its own.
+        taken = "Each is read as a row" if is_tsv else "They are read as one cell"
+        log.warning(
+            "Warning: %s, line %d: lines that look like rows stand between two quotes. %s. "
+            "If that is not meant, save the file as JSONL.",
+            file.path, line, taken,
+        )  # fmt: skip
+        if is_tsv:
+            return PackedList(_unescaped(text.bare_rows()))
     return quoted
 
 
-def _find_delimiter(text: str, known_columns: Collection[str]) -> str:
-    lines = [line for line in text[:1_000_000].split("\n") if line.strip()][:500]
+@dataclass(frozen=True)
+class _Delimited:
+    """A file that is gone through anew for each question, and never held whole."""
+
+    file: TextFile
+    delimiter: str
+    has_hint: bool
+    newline: str | None
+
+    @classmethod
+    def inspect(cls, file: TextFile, known_columns: Collection[str]) -> "_Delimited":
+        with file.open() as handle:
+            head = handle.read(_HEAD_CHARACTERS).replace("\r\n", "\n")
+        # A carriage return on its own ends a line only where most lines end so.
+        newline = None if head.count("\r") > head.count("\n") else "\n"
+        head = head if newline else head.replace("\r", "\n")
+        hint = re.match(r'"?sep=(.)"?\n', head)  # Excel's way to name the delimiter
+        delimiter = hint[1] if hint else _find_delimiter(head, known_columns)
+        return cls(file, delimiter, bool(hint), newline)
+
+    def lines(self) -> Iterator[str]:
+        with self.file.open(self.newline) as handle:
+            if self.has_hint:
+                handle.readline()
+                yield "\n"
+            for line in handle:
+                yield line.replace("\r\n", "\n")
+
+    def bare_rows(self) -> Iterator[NumberedRow]:
+        """The rows if quotes are text like any other."""
+        for number, line in enumerate(self.lines(), 1):
+            cells = line.removesuffix("\n").split(self.delimiter)
+            if any(map(str.strip, cells)):
+                yield number, cells
+
+    def quoted_rows(self) -> Iterator[NumberedRow]:
+        reader, line = csv.reader(self._unpadded_lines(), delimiter=self.delimiter, strict=True), 1
+        try:
+            for cells in reader:
+                if any(map(str.strip, cells)):
+                    yield line, cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            raise UserError(
+                f"{self.file.path}, line {line}: a quote or line break is out of place ({error}). "
+                'Put the whole cell in quotes and double those inside it: "a ""b"" c".'
+            ) from None
+
+    def records(self) -> Iterator[str]:
+        """The text of each row, which goes on past a line's end while a quote is open."""
+        ahead, behind = tee(self.lines())
+        lines = (line.replace("\r", " ") for line in ahead)
+        reader, done = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True), 0
+        for _ in reader:
+            yield "".join(islice(behind, reader.line_num - done))
+            done = reader.line_num
+
+    def _unpadded_lines(self) -> Iterator[str]:
+        """Without spaces around quoted cells, as in `1, "a, b"`, which `csv` can't take."""
+        inner = rf"[^\n{re.escape(self.delimiter)}]"
+        padded = re.compile(rf"(?<!{inner}) *({_QUOTED}) *(?!{inner})")
+        for record in self.records():
+            yield from re.findall(
+                r".*\n|.+", padded.sub(r"\1", record) if '"' in record else record
+            )
+
+
+def _find_delimiter(head: str, known_columns: Collection[str]) -> str:
+    lines = [line for line in head.split("\n") if line.strip()][:500]
     masked = re.sub(
         rf"(?<![^\n{_DELIMITERS}]) ?{_QUOTED}(?![^\n{_DELIMITERS}])", "x", "\n".join(lines)
     )
@@ -73,74 +150,58 @@ def _find_delimiter(text: str, known_columns: Collection[str]) -> str:
     return "\t" if fits[best][0] < 2 and (alone or fits[best][1] < 0.5) else best
 
 
-def _split_bare(text: str, delimiter: str) -> Rows:
-    # Line by line, since MNLI's 400 MB would otherwise be held once more.
-    lines = enumerate(re.finditer(r"(.*)\n?", text), 1)
-    rows = ((number, line[1].split(delimiter)) for number, line in lines)
-    return [(number, cells) for number, cells in rows if any(map(str.strip, cells))]
-
-
-def _split_quoted(path: Path, text: str, delimiter: str) -> Rows:
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    text = _without_padding(text, re.escape(delimiter))
-    source = (line[0] for line in re.finditer(r".*\n|.+", text))
-    reader = csv.reader(source, delimiter=delimiter, strict=True)
-    rows, line = [], 1
-    try:
-        for cells in reader:
-            if any(map(str.strip, cells)):
-                rows.append((line, cells))
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(
-            f"{path}, line {line}: a quote or line break is out of place ({error}). "
-            'Put the whole cell in quotes and double those inside it: "a ""b"" c".'
-        ) from None
-    return rows
-
-
-def _without_padding(text: str, delimiter: str) -> str:
-    """Drop spaces around quoted cells, as in `1, "a, b"`, which the csv module can't take."""
-    return re.sub(rf"(?<![^\n{delimiter}]) *({_QUOTED}) *(?![^\n{delimiter}])", r"\1", text)
-
-
-def _is_written_with_quoting(text: str) -> bool:
+def _is_written_with_quoting(text: _Delimited) -> bool:
     """Whether a CSV writer made this TSV, as with QQP. The other GLUE files hold bare quotes."""
-    cell = rf'(?: *+{_QUOTED} *+|[^"\t\n]*+)'
-    if not re.fullmatch(rf"(?:{cell}[\t\n])*+{cell}", text):
+    num_rows = num_quoted = 0
+    all_needed = True
+    try:
+        for record in text.records():
+            if not _WRITTEN_TSV.fullmatch(record):
+                return False
+            quoted = re.findall(_QUOTED, record)
+            num_rows, num_quoted = num_rows + bool(record.strip()), num_quoted + len(quoted)
+            all_needed &= all(re.search(r'["\t\n,;]', cell[1:-1]) for cell in quoted)
+    except csv.Error:
         return False
     # A writer quotes every row, or else only cells that need it (Excel: those with a comma too).
-    quoted = re.findall(_QUOTED, text)
-    rows = re.sub(_QUOTED, '"', text).split("\n")
-    every_row = len(quoted) >= sum(bool(row.strip()) for row in rows) - 1
-    return every_row or all(re.search(r'["\t\n,;]', cell[1:-1]) for cell in quoted)
+    return num_quoted >= num_rows - 1 or all_needed
 
 
-def _is_rectangular(rows: Rows) -> bool:
-    """Whether all rows beneath any title have the same number of cells."""
-    widths = [len(cells) for _, cells in rows]
-    start = widths.index(widths[-1])
-    return start < MAX_TITLE_LINES and len(set(widths[start:])) == 1 and widths[-1] == max(widths)
+def _common_width(rows: Iterable[NumberedRow]) -> int | None:
+    """The number of cells, if all rows beneath any title have the same."""
+    above: list[int] = []
+    width, count = 0, 0
+    for next_width, run in groupby(len(cells) for _, cells in rows):
+        above += [width] * min(count, MAX_TITLE_LINES)
+        if len(above) >= MAX_TITLE_LINES:
+            return None
+        width, count = next_width, sum(1 for _ in run)
+    return width if width > max(above, default=0) else None
 
 
-def _has_more_labels(bare: Rows, quoted: Rows) -> bool:
-    """Whether the lines within quoted cells have a label or an index each, and so are rows."""
-    whole = {number for number, cells in quoted if not any("\n" in cell for cell in cells)}
-    inner = [cells for number, cells in bare if number not in whole]
-    width = len(bare[-1][1])
-    if len(quoted[-1][1]) > width or any(len(cells) != width for cells in inner):
-        return False
+def _cell_that_reads_as_rows(text: _Delimited, quoted: Sequence[NumberedRow]) -> int | None:
+    """Where quoted cells start to span lines, if those all have a label or an index as rows do."""
+    width = _common_width(text.bare_rows())
+    if not quoted or not width or len(quoted[-1][1]) > width:
+        return None
+    if all(re.fullmatch(_QUOTED, cell) for cell in next(text.bare_rows())[1]):
+        return None
+    breaks = ((number, "".join(cells).count("\n")) for number, cells in quoted)
+    spanned = {number + step for number, count in breaks if count for step in range(count + 1)}
+    inner = PackedList(cells for number, cells in text.bare_rows() if number in spanned)
+    if not inner or any(len(cells) != width for cells in inner):
+        return None
     for index in range(width):
-        seen = {cells[index] for _, cells in quoted if index < len(cells)}
-        if all(cells[index] in seen or as_number(cells[index]) is not None for cells in inner):
-            return True
-    return False
+        names = {cells[index] for cells in inner if as_number(cells[index]) is None}
+        if not names.difference(cells[index] for _, cells in quoted if index < len(cells)):
+            return min(spanned)
+    return None
 
 
-def _unescaped(rows: Rows) -> Rows:
+def _unescaped(rows: Iterable[NumberedRow]) -> Iterator[NumberedRow]:
     """Among bare quotes, only a cell like `"a ""b"" c"` is surely escaped."""
-    for _, cells in rows:
+    for number, cells in rows:
         for index, cell in enumerate(cells):
             if cell.startswith('"') and _ESCAPED_CELL.fullmatch(cell):
                 cells[index] = cell[1:-1].replace('""', '"')
-    return rows
+        yield number, cells

@@ -2,14 +2,17 @@
 
 import re
 import unicodedata
+from array import array
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 from makelm.data.labelled.columns import Column
 from makelm.data.labelled.numbers import as_number
-from makelm.errors import UserError
-from makelm.study.label_names import are_placeholders, find_label
+from makelm.data.labelled.packed_list import PackedList
+from makelm.errors import UserError, name_some
+from makelm.planning.label_names import are_placeholders, find_label
+from makelm.spelling import quoted
 
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _ANSWERS = {"true": 1, "yes": 1, "false": 0, "no": 0}
@@ -31,11 +34,22 @@ def _spell_text(text: str) -> str:
     return str(int(number)) if number.is_integer() else text
 
 
-def spellings(column: Column) -> list[str]:
+def spellings(column: Column) -> Sequence[str]:
     """Each row's label, by the name that the file itself gives to its id, if it gives any."""
     names = column.class_names or []
     by_id = {} if are_placeholders(names) else {str(i): name for i, name in enumerate(names)}
-    return [by_id.get(text, text) for text in map(spell, column.cells)]
+    for row, cell in enumerate(column.cells):
+        if isinstance(cell, list | dict):
+            raise several_labels(column, row)
+    return PackedList(by_id.get(text, text) for text in map(spell, column.cells))
+
+
+def several_labels(column: Column, row: int) -> UserError:
+    return UserError(
+        f"{column.place(row)}: '{column.name}' holds {quoted(column.cells[row])}, a list or an "
+        "object. An example has one label: write it as a name or a number, or for several set "
+        "'kind: multi_label'."
+    )
 
 
 def is_unlabelled(column: Column, labels: Sequence[str] | None) -> bool:
@@ -55,45 +69,46 @@ def class_id(text: str, labels: Sequence[str]) -> int | None:
     return None
 
 
-def class_ids(column: Column, labels: Sequence[str], cure: str) -> list[int]:
+def class_ids(column: Column, labels: Sequence[str], hint: str) -> Sequence[int]:
     written = spellings(column)
     ids = {}
     for text in dict.fromkeys(written):
         if (found := class_id(text, labels)) is None:
             problem = (
-                f"'{text[:60]}' is not a label of this task" if text else "the label is missing"
+                f"{quoted(text)} is not a label of this task" if text else "the label is missing"
             )
-            valid = ", ".join(
+            valid = [
                 label if as_number(label) is not None else f"{label} ({index})"
-                for index, label in enumerate(labels[:30])
-            )
+                for index, label in enumerate(labels)
+            ]
             raise UserError(
-                f"{column.place(written.index(text))}: {problem}. The labels are {valid}. {cure}"
+                f"{column.place(written.index(text))}: {problem}. "
+                f"The labels are {name_some(valid, 30)}. {hint}"
             )
         ids[text] = found
-    return [ids[text] for text in written]
+    return PackedList(ids[text] for text in written)
 
 
 def scores(
     column: Column, bounds: tuple[float, float] | None = None, *, small: bool = False
-) -> list[float]:
+) -> Sequence[float]:
     """The column's numbers. `small` says that 1,234 can't mean over a thousand."""
-    values = []
+    values = array("d")
     for row, cell in enumerate(column.cells):
         value = as_number(cell)
         if value is None or (bounds and not bounds[0] <= value <= bounds[1]):
             due = f"a score from {bounds[0]:g} to {bounds[1]:g}" if bounds else "a number"
             raise UserError(
-                f"{column.place(row)}: '{spell(cell)[:60]}' is not {due}. "
+                f"{column.place(row)}: {quoted(spell(cell))} is not {due}. "
                 "Correct it, or check that the file belongs to this task."
             )
         # The hub keeps scores as float32, where 3.8 is 3.799999952. Both must come out alike.
         values.append(float(f"{value:.7g}") if bounds else value)
-    commas = [(row, cell.strip()) for row, cell in enumerate(column.cells) if "," in str(cell)]
+    commas = PackedList((row, c.strip()) for row, c in enumerate(column.cells) if "," in str(c))
     if commas and not small and all(_MAYBE_THOUSANDS.fullmatch(cell) for _, cell in commas):
         row, cell = commas[0]
         raise UserError(
             f"{column.place(row)}: '{cell}' may be {cell.replace(',', '.')} or "
             f"{cell.replace(',', '')}. Write it as one of these."
         )
-    return values
+    return PackedList(values)

@@ -5,22 +5,29 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from makelm.config.instructions import InstructionTuning
 from makelm.data.instructions.codec import Example
-from makelm.data.instructions.sft_rows import Row
+from makelm.data.instructions.rows import InstructionRow
 from makelm.data.instructions.tuned_prompts import record_prompts
 from makelm.files import write_json
 from makelm.models.adapters import AdapterConfig, add_lora, add_p_tuning, save_tuned
+from makelm.models.generation import save_end_ids
 from makelm.models.text_models import TUNING_FILE, TextModel, load_text_model
+from makelm.planning.architectures import architecture_of
+from makelm.planning.model_checks import FP16_WARNING
 from makelm.store.context import StepContext
 from makelm.store.execute import mark_diverged
-from makelm.study.instruction_settings import InstructionTuning
-from makelm.study.text_models import FP16_WARNING, T5_TYPES
+from makelm.training.continuation import seed_after
 from makelm.training.engine import Engine
 from makelm.training.engines import make_engine
-from makelm.training.instructions.batches import AnswerFeed
-from makelm.training.instructions.objective import Answering, can_pack, require_causal
-from makelm.training.instructions.validation import Validation, loss_scores
-from makelm.training.loop import Diverged, Loop, seed_draws
+from makelm.training.instructions.objective import (
+    AnswerDataLoader,
+    Answering,
+    can_pack,
+    require_causal,
+)
+from makelm.training.instructions.validation import RowExamples, Validation, loss_scores
+from makelm.training.loop import Diverged, Loop, seed_rng
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +40,7 @@ class Lessons:
     example: Callable[[int, int], Example]
     """Takes an example's number and the epoch."""
     count: int
-    validation: Sequence[Example | None]
+    validation: RowExamples
     validation_rows: str
     """Identifies them, whatever the model."""
     cut_means: str
@@ -42,13 +49,15 @@ class Lessons:
     """For the saved model's `TUNING_FILE`."""
     facts: dict[str, Any] = field(default_factory=dict)
     warnings: Sequence[str] = ()
-    own_rows: Sequence[Row] = ()
+    own_rows: Sequence[InstructionRow] = ()
     """A user's rows, whose prompts the saved model remembers."""
+    are_known: bool = False
+    """Whether the starting model has been tuned on some of them."""
 
 
 def fp16_warnings(model: Any, engine: Engine) -> list[str]:
-    overflows = engine.precision == "fp16" and model.config.model_type in T5_TYPES
-    return [FP16_WARNING] if overflows else []
+    overflows = architecture_of(model.config.model_type).overflows_in_fp16
+    return [FP16_WARNING] if overflows and engine.precision == "fp16" else []
 
 
 def show_warnings(context: StepContext, warnings: Sequence[str]) -> None:
@@ -64,7 +73,7 @@ def tune_model(
     model = text_model.model
     require_causal(model)
     parameters = sum(weight.numel() for weight in model.parameters())
-    seed_draws(seed)
+    seed_rng(seed)
     adapter = _add_adapter(model, settings)
     trained = {name: one.numel() for name, one in model.named_parameters() if one.requires_grad}
     named = model.named_parameters(remove_duplicate=False)
@@ -74,7 +83,8 @@ def tune_model(
     if pack_size and not can_pack(objective, text_model.codec):
         warnings.append(f"'{model.config.model_type}' can't keep packed rows apart: not packed.")
         pack_size = None
-    feed = AnswerFeed(lessons.example, lessons.count, settings.batch_size, seed, pack_size)
+    order = seed_after(paths["model"], seed) if lessons.are_known else seed
+    feed = AnswerDataLoader(lessons.example, lessons.count, settings.batch_size, order, pack_size)
     context = _with_short_passes(context, pack_size or feed.mean_length)
     engine = make_engine(context, objective, settings.precision, settings)
     warnings += fp16_warnings(model, engine)
@@ -85,7 +95,7 @@ def tune_model(
         state = loop.run([_count_examples, *([validation] if lessons.validation else [])])
         step, losses, best = validation.finish() if lessons.validation else (state.step, {}, {})
         weights = engine.weights() | best
-        if not engine.is_leader:
+        if not engine.is_rank_zero:
             return {}
         if not all(weights[name].isfinite().all() for name in trained):
             raise Diverged("its weights were not finite")
@@ -93,8 +103,10 @@ def tune_model(
             context.folder, "validation", lessons.validation, losses, lessons.validation_rows
         )
     except Diverged as error:
-        return mark_diverged(context, str(error)) if engine.is_leader else {}
+        return mark_diverged(context, str(error)) if engine.is_rank_zero else {}
     folder = save_tuned(context, model, weights, adapter, merge=settings.lora.merge)
+    if lessons.record["format"] == "chat":
+        save_end_ids(text_model, folder)
     write_json(folder / TUNING_FILE, lessons.record)
     record_prompts(folder, lessons.own_rows, paths["model"])
     seen, cut = state.kept["examples"], state.kept["cut"]
@@ -105,7 +117,7 @@ def tune_model(
         "status": "ok", "scores": scores or [], "steps": state.step, "kept_step": step,
         "stopped_early": state.stopped, "tokens": state.tokens, "parameters": parameters,
         "trained_parameters": sum(trained.values()), "train_examples": lessons.count,
-        "truncated_examples": cut, "warnings": warnings, **lessons.facts,
+        "truncated_examples": cut, "warnings": warnings + state.warnings, **lessons.facts,
     }  # fmt: skip
 
 
@@ -125,7 +137,7 @@ def _with_short_passes(context: StepContext, row_length: float) -> StepContext:
 
 
 def _count_examples(loop: Loop) -> None:
-    assert isinstance(loop.feed, AnswerFeed)
+    assert isinstance(loop.feed, AnswerDataLoader)
     state = loop.state
     examples = [one for row in loop.feed.rows(state.step - 1) for one in row] if state.step else []
     state.kept["examples"] = state.kept.get("examples", 0) + len(examples)

@@ -8,7 +8,6 @@ from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-from makelm.models import gpt
 from makelm.training.causal_lm import CausalLm
 from makelm.training.objective import Tensors
 from makelm.training.parallel.replicas import only_sums
@@ -44,7 +43,7 @@ class Stage(nn.Module):
 
     def _blocks_of(self, index: int) -> list[nn.Module]:
         # Spare layers go to the earlier stages, since the last has the head to compute.
-        blocks = list(gpt.blocks(self._objective.model.base_model))
+        blocks = list(self._objective.blocks)
         start, end = (-(-len(blocks) * bound // self._count) for bound in (index, index + 1))
         return blocks[start:end]
 

@@ -1,4 +1,4 @@
-"""What engines share whose processes each hold a part of the weights or the optimizer's state.
+"""The base of engines that shard the weights or the optimizer's state across processes.
 
 They save in the form that one process does, so any engine continues from any other.
 """
@@ -9,8 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from makelm.config.training import Training
 from makelm.store.context import StepContext
-from makelm.study.training import Training
+from makelm.store.time_limits import Restart
 from makelm.training.engine import frozen_names
 from makelm.training.objective import Tensors
 from makelm.training.optimizers import parameter_groups
@@ -21,18 +22,18 @@ Moments = dict[str, Any]
 
 
 class Sharded(Replicas, ABC):
-    holds_part = True
+    is_sharded = True
 
     def _prepare(self, context: StepContext, training: Training) -> None:
         self._frozen = frozen_names(self.objective)
         self._groups = parameter_groups(self.objective, training.weight_decay)
         """As one process would have them. Its optimizer numbers the weights in this order."""
         self._numbered = [weight for group in self._groups for weight in group["params"]]
-        self._divide(context, training)
+        self._shard(context, training)
 
     @abstractmethod
-    def _divide(self, context: StepContext, training: Training) -> None:
-        """Keep this process's part, on its device, and make the optimizer."""
+    def _shard(self, context: StepContext, training: Training) -> None:
+        """Keep this process's shard, on its device, and make the optimizer."""
 
     # Every process calls each of these four, for the same weights in the same order. Whole values
     # are in host memory.
@@ -49,14 +50,19 @@ class Sharded(Replicas, ABC):
     @abstractmethod
     def _set_moments(self, moments: dict[nn.Parameter, Moments]) -> None: ...
 
+    def _score_fewer(self, rows: int) -> None:
+        """Here scoring has collectives too."""
+        self._micro_batch.halve(rows)
+        raise Restart
+
     def weights(self) -> Tensors:
         return self._collect(self.objective.model, (), keep=True)
 
     def state(self) -> dict[str, Any]:
-        weights = self._collect(self.objective, self._frozen, keep=self.is_leader)
+        weights = self._collect(self.objective, self._frozen, keep=self.is_rank_zero)
         moments = {}
         for number, weight in enumerate(self._numbered):
-            if (found := self._whole_moments(weight)) and self.is_leader:
+            if (found := self._whole_moments(weight)) and self.is_rank_zero:
                 moments[number] = found
         numbers, settings = iter(range(len(self._numbered))), self._optimizer.param_groups[0]
         groups = [

@@ -13,42 +13,12 @@ from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
-from makelm.study.flops import GATED_TYPES
+from makelm.planning.architectures import Region, architecture_of
 
 
 @dataclass(frozen=True)
-class Region:
-    """A part of a layer that is divided, found by the names of its projections."""
-
-    inward: tuple[str, ...]
-    """In the order in which they run. Each process computes some of their outputs."""
-    outward: str
-    """Each process has some of its inputs, and the results are added up."""
-    counts: tuple[str, ...] = ()
-    """Attributes that count heads or their width."""
-    fused: int = 1
-    """How many projections lie side by side in an inward one."""
-
-
-_LLAMA = (
-    Region(("q_proj", "k_proj", "v_proj"), "o_proj"),
-    Region(("gate_proj", "up_proj"), "down_proj"),
-)
-_T5 = (
-    Region(("q", "k", "v"), "o", ("n_heads", "inner_dim")),
-    Region(("wi",), "wo"),
-    Region(("wi_0", "wi_1"), "wo"),
-)
-_GPT2 = (
-    Region(("c_attn",), "c_proj", ("num_heads", "split_size"), fused=3),
-    Region(("c_fc",), "c_proj"),
-)
-_REGIONS = {"gpt2": _GPT2, "t5": _T5, "mt5": _T5} | dict.fromkeys(GATED_TYPES, _LLAMA)
-
-
-@dataclass(frozen=True)
-class Cut:
-    """How a weight, or a moment of its shape, is divided."""
+class Sharding:
+    """How a weight, or an optimizer state of its shape, is sharded."""
 
     mesh: DeviceMesh
     dim: int
@@ -65,35 +35,38 @@ class Cut:
         return torch.cat([piece for pieces in by_projection for piece in pieces], self.dim)
 
 
-def divide_layers(model: Any, mesh: DeviceMesh) -> dict[nn.Parameter, Cut]:
-    """Change the model in place, and return the weights that were cut."""
-    cuts: dict[nn.Parameter, Cut] = {}
+def shard_layers(model: Any, mesh: DeviceMesh) -> dict[nn.Parameter, Sharding]:
+    """Change the model in place, and return the weights that were sharded."""
+    shardings: dict[nn.Parameter, Sharding] = {}
+    plan = architecture_of(model.config.model_type).tensor_plans[model.config.model_type]
     for module in list(model.modules()):
         children = dict(module.named_children())
-        for region in _REGIONS[model.config.model_type]:
+        for region in plan:
             if {*region.inward, region.outward} <= children.keys():
-                cuts |= _divide_region(module, region, mesh)
+                shardings |= _shard_region(module, region, mesh)
         if table := children.get("relative_attention_bias"):  # T5's, with a column for each head.
-            cuts[table.weight] = Cut(mesh, 1)
-    for weight, cut in cuts.items():
-        weight.data = cut.own(weight.data)
-    return cuts
+            shardings[table.weight] = Sharding(mesh, 1)
+    for weight, sharding in shardings.items():
+        weight.data = sharding.own(weight.data)
+    return shardings
 
 
-def _divide_region(module: nn.Module, region: Region, mesh: DeviceMesh) -> dict[nn.Parameter, Cut]:
-    cuts: dict[nn.Parameter, Cut] = {}
+def _shard_region(
+    module: nn.Module, region: Region, mesh: DeviceMesh
+) -> dict[nn.Parameter, Sharding]:
+    shardings: dict[nn.Parameter, Sharding] = {}
     for name in region.inward:
-        inward = _Inward(getattr(module, name), mesh, opens=name == region.inward[0])
+        inward = _ColumnParallel(getattr(module, name), mesh, opens=name == region.inward[0])
         setattr(module, name, inward)
-        cuts[inward.weight] = Cut(mesh, inward.output_dim, region.fused)
+        shardings[inward.weight] = Sharding(mesh, inward.output_dim, region.fused)
         if inward.bias is not None:
-            cuts[inward.bias] = Cut(mesh, 0, region.fused)
-    outward = _Outward(getattr(module, region.outward), mesh)
+            shardings[inward.bias] = Sharding(mesh, 0, region.fused)
+    outward = _RowParallel(getattr(module, region.outward), mesh)
     setattr(module, region.outward, outward)
-    cuts[outward.weight] = Cut(mesh, 1 - outward.output_dim)
+    shardings[outward.weight] = Sharding(mesh, 1 - outward.output_dim)
     for name in region.counts:
         setattr(module, name, getattr(module, name) // mesh.size())
-    return cuts
+    return shardings
 
 
 class _Projection(nn.Module):
@@ -113,20 +86,20 @@ class _Projection(nn.Module):
             torch.cuda.manual_seed(seed)
 
 
-class _Inward(_Projection):
+class _ColumnParallel(_Projection):
     def __init__(self, original: Any, mesh: DeviceMesh, *, opens: bool) -> None:
         super().__init__(original, mesh)
         self._opens = opens
 
     def forward(self, values: Tensor) -> Tensor:
         if self._opens and self.training:
-            # Within a region each process needs its own dropout draws, and outside it the same.
+            # Within a region each process needs its own dropout masks, and outside it the same.
             self._reseed(int(torch.randint(2**62, ())) + self._offset)
         shared = DTensor.from_local(values, self._mesh, [Replicate()])
         return self._project(shared.to_local(grad_placements=[Partial()]), self.bias)
 
 
-class _Outward(_Projection):
+class _RowParallel(_Projection):
     def forward(self, values: Tensor) -> Tensor:
         if self.training:
             self._reseed(torch.initial_seed() - self._offset)

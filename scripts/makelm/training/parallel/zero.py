@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from makelm.config.deepspeed_settings import deepspeed_settings
+from makelm.config.training import Training
 from makelm.errors import UserError
 from makelm.store.context import StepContext
-from makelm.study.deepspeed_settings import deepspeed_settings
-from makelm.study.training import Training
 from makelm.training.engine import DTYPES
 from makelm.training.objective import Batch, Tensors
 from makelm.training.optimizers import make_optimizer
@@ -24,14 +24,14 @@ _SCALER_FIELDS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 class Zero(Sharded):
-    def _divide(self, context: StepContext, training: Training) -> None:
+    def _shard(self, context: StepContext, training: Training) -> None:
         self._deepspeed = _import_deepspeed(self.device)
         gc.collect()  # Frees an earlier trial's engine.
         starts = {weight: weight.detach().cpu() for weight in self.objective.parameters()}
         # DeepSpeed keeps an fp32 copy of trained weights only, and would round the others.
         self._originals = {w: start for w, start in starts.items() if not w.requires_grad}
         config = self._config(context, training)
-        self._divides_weights = config["zero_optimization"]["stage"] == 3
+        self._shards_weights = config["zero_optimization"]["stage"] == 3
         try:
             self._start_deepspeed(config, training)
         except (ValueError, AssertionError) as error:
@@ -46,7 +46,7 @@ class Zero(Sharded):
             self._set_fp32_copy(weight, starts[weight])
 
     def _start_deepspeed(self, config: dict[str, Any], training: Training) -> None:
-        if self._divides_weights:
+        if self._shards_weights:
             # One weight at a time: `initialize` would first put the whole model on the device.
             for weight in self.objective.parameters():
                 weight.data = weight.data.to(DTYPES[self.precision])
@@ -77,7 +77,7 @@ class Zero(Sharded):
     def _start_moments(self, *, counts_steps: bool) -> None:
         """As torch would at the first step. Until they exist, none can be read or restored."""
         zero = self._zero
-        if self._divides_weights:
+        if self._shards_weights:
             partitions = zero.fp32_partitioned_groups_flat
         else:
             partitions = zero.single_partition_of_fp32_groups
@@ -88,7 +88,7 @@ class Zero(Sharded):
             if counts_steps:
                 state["step"] = torch.zeros((), dtype=torch.float32, device=partition.device)
                 self._counters.append(state["step"])
-        if not self._divides_weights:
+        if not self._shards_weights:
             zero._lazy_init_hp_params_optimizer_state()
 
     def _passes(self, batches: list[Batch], weights: list[float]) -> list[Tensors]:
@@ -108,6 +108,10 @@ class Zero(Sharded):
     def _step(self, learning_rate: float) -> None:
         self._set_rate(learning_rate)
         self._engine.step()
+
+    def _step_unless_overflowed(self, learning_rate: float) -> Tensor:
+        self._step(learning_rate)
+        return torch.tensor(not self._engine.was_step_applied())
 
     def state(self) -> dict[str, Any]:
         state = super().state()
@@ -134,8 +138,10 @@ class Zero(Sharded):
         self._set_fp32_copy(weight, whole)
 
     def _set_fp32_copy(self, weight: nn.Parameter, whole: Tensor) -> None:
-        if self._divides_weights:
-            self._deepspeed.utils.safe_set_local_fp32_param(weight, self._own_run(weight, whole))
+        if self._shards_weights:
+            self._deepspeed.utils.safe_set_local_fp32_param(
+                weight, self._own_partition(weight, whole)
+            )
         else:
             self._deepspeed.utils.safe_set_full_fp32_param(weight, whole)
 
@@ -148,16 +154,16 @@ class Zero(Sharded):
         utils = self._deepspeed.utils
         for weight, saved in moments.items():
             for name in self._moments:
-                if self._divides_weights:
-                    own = self._own_run(weight, saved[name])
+                if self._shards_weights:
+                    own = self._own_partition(weight, saved[name])
                     utils.safe_set_local_optimizer_state(weight, own, name)
                 else:
                     utils.safe_set_full_optimizer_state(weight, saved[name], name)
         for counter in self._counters:
             counter.fill_(max((float(saved["step"]) for saved in moments.values()), default=0))
 
-    def _own_run(self, weight: Any, whole: Tensor) -> Tensor:
-        """Stage 3 cuts each weight into equal runs, and its own setter forgets their padding."""
+    def _own_partition(self, weight: Any, whole: Tensor) -> Tensor:
+        """Stage 3 splits each weight evenly, and its own setter forgets the partitions' padding."""
         size = weight.partition_numel()
         own = whole.flatten()[self.rank * size : (self.rank + 1) * size]
         return nn.functional.pad(own, (0, size - len(own)))
@@ -173,8 +179,8 @@ def _import_deepspeed(device: torch.device) -> Any:
     try:
         import deepspeed
     except ImportError as error:
-        cure = "Install it (Linux only), or set 'engine: ddp' in the profile's resources."
-        raise UserError(f"ZeRO needs DeepSpeed: {error}. {cure}") from error
+        hint = "Install it (Linux only), or set 'engine: ddp' in the profile's resources."
+        raise UserError(f"ZeRO needs DeepSpeed: {error}. {hint}") from error
     # Or it would look for compilers, and spend a minute building its own all-reduce.
     deepspeed.ops.__compatible_ops__ = {}
     deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)

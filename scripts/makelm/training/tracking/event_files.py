@@ -7,7 +7,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-from makelm.study.runs import file_name
+from makelm.planning.runs import file_name
 from makelm.training.tracking.tracker import Point, TrackedRun, Tracker
 
 _FLUSH_SECONDS = 5

@@ -17,8 +17,8 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from makelm.config.tracking import active_trackers
 from makelm.store.context import StepContext
-from makelm.study.tracking import active_trackers
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class _Child:
             start_new_session=True,  # Ctrl-C is for training; the child then closes its run.
         )
         self._lines: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        threading.Thread(target=self._feed, daemon=True).start()
+        threading.Thread(target=self._write_lines, daemon=True).start()
 
     def send(self, line: bytes) -> None:
         if self._lines.qsize() < _MAX_WAITING_EVENTS:
@@ -52,7 +52,7 @@ class _Child:
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
 
-    def _feed(self) -> None:
+    def _write_lines(self) -> None:
         assert self._process.stdin
         with suppress(OSError), self._process.stdin as pipe:
             while line := self._lines.get():

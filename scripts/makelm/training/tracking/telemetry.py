@@ -16,8 +16,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter
 from opentelemetry.trace import StatusCode, set_span_in_context
 
-from makelm import __version__
 from makelm.training.tracking.tracker import FAILURES, Point, TrackedRun, Tracker
+from makelm.version import __version__
 
 _TIMEOUT_SECONDS = 3
 _METRIC_INTERVAL_MILLISECONDS = 5000

@@ -64,5 +64,5 @@ class WandbRuns(Tracker):
 
     def _go_offline(self, reason: str) -> None:
         self._mode = "offline"
-        cure = f"Send them later with: wandb sync {self._folder / 'wandb'}/offline-run-*"
-        warn(f"{reason}, so this job's runs are kept offline. {cure}")
+        hint = f"Send them later with: wandb sync {self._folder / 'wandb'}/offline-run-*"
+        warn(f"{reason}, so this job's runs are kept offline. {hint}")

@@ -1,0 +1,1 @@
+"""One folder for each benchmark. Its `spec.py` declares it."""

@@ -1,0 +1,1 @@
+"""Searches corpora for other benchmarks' examples."""

@@ -1,0 +1,1 @@
+"""GLUE, and a user's own classification and regression tasks."""

@@ -1,0 +1,2 @@
+evaluate:
+  perplexity: {benchmark: lm, dataset: unseen, models: gpt, window: 16}

@@ -1,0 +1,1 @@
+"""Supervised fine-tuning on a user's own prompts and answers."""

@@ -1,0 +1,1 @@
+"""A study file's settings, and reading and checking them. Imports nothing heavy."""

@@ -1,1 +1,0 @@
-"""Benchmarks: their trials, metrics and selection."""

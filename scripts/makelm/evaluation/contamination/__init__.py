@@ -1,1 +1,0 @@
-"""Looks for benchmarks' examples in pretraining corpora."""

@@ -1,1 +1,0 @@
-"""GLUE: metrics, scoring of prediction files and the submission."""

@@ -1,1 +1,0 @@
-"""Answers to prompts, and their scores."""

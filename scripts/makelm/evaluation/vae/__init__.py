@@ -1,1 +1,0 @@
-"""Scores sentence VAEs, and writes with them."""

@@ -1,0 +1,1 @@
+"""What Snakemake sees of a launch, and the supervision of its executors."""

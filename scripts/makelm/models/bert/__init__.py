@@ -1,0 +1,1 @@
+"""BERT, post-LN and pre-LN, and RoBERTa."""

@@ -1,0 +1,1 @@
+"""Qwen3: Llama with a norm on each head's queries and keys."""

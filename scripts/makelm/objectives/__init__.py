@@ -1,0 +1,1 @@
+"""One folder for each pretraining objective. Its `spec.py` declares it."""

@@ -1,0 +1,1 @@
+"""A user's own benchmark or objective, named in a study as `file.py:Name`."""

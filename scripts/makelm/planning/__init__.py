@@ -1,0 +1,1 @@
+"""Expands a study into keyed steps. Works offline, and imports nothing heavy."""

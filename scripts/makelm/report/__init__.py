@@ -1,0 +1,1 @@
+"""Markdown, LaTeX, HTML and plots, made from `results` alone."""

@@ -1,0 +1,1 @@
+"""Scores, selections, intervals and comparisons, read from the store. Nothing here renders."""

@@ -1,1 +1,0 @@
-"""A study file, its expansion into steps, and their keys. Imports nothing heavy."""
