@@ -1,0 +1,1 @@
+"""Any task of lm-evaluation-harness, run by the harness itself."""
