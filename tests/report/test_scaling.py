@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -13,8 +14,10 @@ from support.studies import Project
 import makelm
 from makelm.cli.main import main
 from makelm.config.schema import Scaling
+from makelm.results.ladders import Arm, Point
 from makelm.results.laws import interval
-from makelm.results.scaling import Arm, Point, Prediction, compute_saved, predictions
+from makelm.results.savings import compute_saved
+from makelm.results.scaling import Prediction, predictions
 
 SIZES, BUDGETS = (1e5, 4e5, 1.6e6), (1e6, 4e6, 1.6e7)
 TRUE = {"E": 1.8, "A": 60.0, "B": 300.0, "alpha": 0.34, "beta": 0.37}
@@ -25,9 +28,9 @@ def true_loss(n, d, gain=1.0):
     return 1.8 + 60 / n**0.34 + 300 / (gain * d) ** 0.37
 
 
-def simulated(random, gain, noise, seeds=1, luck=0.0, seed=0):
+def simulated(random, gain, noise, seeds=1, luck=0.0, seed=0, runs=None):
     shared, points = luck * random.standard_normal(seeds), []
-    for n, d in product(SIZES, BUDGETS):
+    for n, d in runs or product(SIZES, BUDGETS):
         losses = true_loss(n, d, gain) * np.exp(shared + noise * random.standard_normal(seeds))
         points.append(Point(n, d, 6 * n * d, losses.mean(), dict(enumerate(losses))))
     return Arm({}, "", sorted(points, key=lambda point: point.flops), seed=seed)
@@ -114,7 +117,7 @@ def ladder(folder, steps, gain=2.0, **scaling):
 
 def test_the_report_states_the_compute_saved(tmp_path):
     project, text = ladder(tmp_path, [100, 400, 1600], predict={"parameters": 1e8, "tokens": 2e9})
-    assert "with 2.00 times less compute than optimizer=adamw" in text
+    assert "with 2.00 times less compute than optimizer=adamw at 1.64M parameters" in text
     summary = (project.workdir / "results" / "summary.txt").read_text()
     claim = "muon needs 2.00 times less compute than adamw for the same held-out loss (one seed)."
     assert summary.startswith(claim)
@@ -168,15 +171,68 @@ def test_a_size_that_reached_the_loss_counts_though_larger_ones_did_no_better():
 
 def test_a_law_that_a_cheap_run_refutes_gives_no_factor():
     base, arm = (simulated(np.random.default_rng(0), gain, 0.001) for gain in (1, 1.5))
-    first, *others = base.points
-    lucky = Point(first.parameters, first.tokens, first.flops, others[-1].loss, {})
-    assert "far sooner" in compute_saved(arm, Arm({}, "", [others[0], lucky, *others[1:]])).reason
+    first = next(point for point in base.points if point.parameters == SIZES[-1])
+    points = [replace(p, loss=base.points[-1].loss) if p is first else p for p in base.points]
+    assert "far sooner" in compute_saved(arm, Arm({}, "", points)).reason
+
+
+def test_a_law_that_is_far_ahead_of_a_size_s_runs_gives_no_factor():
+    runs = list(product((*SIZES, 6.4e6), 1e6 * 3.0 ** np.arange(4)))
+    base, arm = (simulated(np.random.default_rng(0), g, 0.001, runs=runs) for g in (1, 8))
+    # The largest size gets no further at its third budget than at its second.
+    second, third = [point for point in arm.points if point.parameters == 6.4e6][1:3]
+    stalled = [replace(p, loss=second.loss) if p is third else p for p in arm.points]
+    assert compute_saved(arm, base).factor[0] == pytest.approx(8, rel=0.05)
+    assert "far later" in compute_saved(Arm({}, "", stalled), base).reason
+
+
+@pytest.mark.parametrize("gain", [0.5, 1.5, 2, 3])
+@pytest.mark.parametrize(
+    "runs",
+    [
+        list(product((3e5, 9e5, 2.1e6), (1.25e5, 2.5e5, 5e5))),
+        list(product(SIZES, (6e4, 2.5e5, 1e6))),
+        list(product(SIZES[:1], (1e6, 2e6, 4e6, 8e6, 1.6e7))),
+    ],
+    ids=["laptop", "few tokens", "one size"],
+)
+def test_the_saving_is_not_inflated_where_the_baseline_s_small_models_stop_early(runs, gain):
+    base, arm = (simulated(np.random.default_rng(0), g, 1e-4, runs=runs) for g in (1, gain))
+    assert compute_saved(arm, base).factor[0] == pytest.approx(gain, rel=0.02)
+
+
+def test_sizes_whose_tokens_grow_with_them_are_compared_along_the_ladder():
+    runs = [(n, 20 * n) for n in 1e5 * 2.0 ** np.arange(6)]
+    base, arm = (simulated(np.random.default_rng(0), g, 1e-4, runs=runs) for g in (1, 1.5))
+    assert compute_saved(arm, base).factor[0] == pytest.approx(1.5, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "runs",
+    [
+        list(product(1e5 * 2.0 ** np.arange(6), [1e6])),
+        list(product((1e5, 1.6e6), (1e5, 2e5, 4e5, 8e5))),
+    ],
+    ids=["one budget", "two sizes"],
+)
+def test_a_ladder_whose_larger_models_get_no_more_tokens_gives_no_factor(runs):
+    base, arm = (simulated(np.random.default_rng(0), g, 1e-4, runs=runs) for g in (1, 2))
+    saving = compute_saved(arm, base)
+    assert (saving.factor, "no more tokens" in saving.reason) == (None, True)
+
+
+def test_a_model_with_more_parameters_for_its_flops_is_held_against_its_like_in_flops():
+    base, arm = (simulated(np.random.default_rng(0), g, 1e-4) for g in (1, 2))
+    sparse = Arm({}, "", [replace(p, parameters=4 * p.parameters) for p in arm.points])
+    saving = compute_saved(sparse, base)
+    assert saving.factor[0] == pytest.approx(2, rel=0.02)
+    assert saving.sizes == (4 * SIZES[-1], SIZES[-1])
 
 
 def test_arms_whose_losses_never_meet_get_no_factor():
     base, arm = (simulated(np.random.default_rng(0), 1, 0.001) for _ in range(2))
     halved = [Point(p.parameters, p.tokens, p.flops, p.loss / 2, {}) for p in arm.points]
-    assert "Add smaller runs" in compute_saved(Arm({}, "mine", halved), base).reason
+    assert "Add smaller budgets" in compute_saved(Arm({}, "mine", halved), base).reason
 
 
 @pytest.mark.parametrize(

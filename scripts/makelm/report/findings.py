@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from makelm.report.cautions import cautions
-from makelm.report.scaling import describe_interval, describe_law, times_less
+from makelm.report.scaling import describe_interval, describe_law, describe_sizes, times_less
 from makelm.results.entries import EntryResults
 from makelm.results.intervals import MAX_SEEDS
-from makelm.results.scaling import Arm
+from makelm.results.ladders import Arm
 from makelm.results.tables import AVERAGE
 from makelm.results.verdicts import (
     ComputeSaved,
@@ -198,8 +198,9 @@ def _on_saving(one: ComputeSaved) -> Sentence:
         return Sentence("open", lead, f"{saving.reason}.")
     (_, low, high), _ = times_less(saving.factor)
     rest = (
-        f"to reach a {one.score} of {one.column.format(saving.loss)}, by the fitted laws "
-        f"({describe_interval(low, high)}). It counts the model's FLOPs, not the optimizer's."
+        f"to reach a {one.score} of {one.column.format(saving.loss)}{describe_sizes(saving)}, "
+        f"by the fitted laws ({describe_interval(low, high)}). "
+        "It counts the model's FLOPs, not the optimizer's."
     )
     if one.has_one_seed:
         rest += " The interval leaves out the luck of the one seed."

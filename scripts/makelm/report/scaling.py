@@ -8,8 +8,10 @@ import numpy as np
 
 from makelm.results.cells import Column
 from makelm.results.conditions import Note
-from makelm.results.laws import interval
-from makelm.results.scaling import Arm, Interval, Prediction, Saving, ScalingResults
+from makelm.results.ladders import Arm
+from makelm.results.laws import Interval, interval
+from makelm.results.savings import Saving
+from makelm.results.scaling import Prediction, ScalingResults
 from makelm.units import format_count
 
 Parts = tuple[str, list[str], list[list[str]], int, list[Note]]
@@ -58,8 +60,14 @@ def describe_saving(saving: Saving, scaling: ScalingResults) -> str:
     doubt = " That can't be told from no difference." * (low <= 1 <= high)
     return (
         f"{arm} reaches a {scaling.column.heading} of {scaling.column.format(saving.loss)} with "
-        f"{factor:.2f} times {way} compute than {base} ({describe_interval(low, high)})." + doubt
+        f"{factor:.2f} times {way} compute than {base}{describe_sizes(saving)} "
+        f"({describe_interval(low, high)}).{doubt}"
     )
+
+
+def describe_sizes(saving: Saving) -> str:
+    sizes = dict.fromkeys(map(format_count, saving.sizes or ()))
+    return f" at {' against '.join(sizes)} parameters" if sizes else ""
 
 
 def describe_law(arm: Arm) -> str:

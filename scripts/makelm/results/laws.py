@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[Any]
+Interval = tuple[float, float, float]
+"""An estimate, and the ends of its 95% interval."""
 
 NUM_REFITS = 400
 _DELTA = 1e-3
@@ -115,8 +117,8 @@ def fit_law(
     return Law(np.concatenate([best, again]), centres)
 
 
-def interval(values: Array) -> tuple[float, float, float]:
-    """Of a quantity for each of a law's rows: its estimate, and the ends of its 95% interval."""
+def interval(values: Array) -> Interval:
+    """Of a quantity that is given for each of a law's rows."""
     low, high = np.nanquantile(values[1:], [0.025, 0.975], method="nearest")
     return float(values[0]), float(min(low, values[0])), float(max(high, values[0]))
 

@@ -1,140 +1,23 @@
-"""`report.scaling`: a law for each arm of a table, its check, and the compute that an arm saves."""
+"""`report.scaling`: sorts a table's runs into arms, and gives their savings and predictions."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 
 from makelm.config.schema import Scaling
-from makelm.planning.runs import Labels, describe, is_baseline
+from makelm.planning.runs import Labels, describe
 from makelm.results.cells import Cell, Column
-from makelm.results.laws import NUM_REFITS, Array, Law, fit_law, interval
+from makelm.results.ladders import SCALE_STEP, Arm, Point
+from makelm.results.laws import Interval, interval
+from makelm.results.savings import Saving, savings
 from makelm.results.tables import EntryTable
 from makelm.units import format_count
 
-Interval = tuple[float, float, float]
-"""An estimate, and the ends of its 95% interval."""
-
-# An axis that changes neither size nor tokens by this factor tells arms apart, not scales.
-_SCALE_STEP = 1.2
-# In doublings. Less than this beside the main trend, and size and tokens can't be told apart.
-_LEAST_SPREAD = 0.2
-_SPARE_POINTS = 2
 # A best size that is less certain than by this factor is no advice.
 _WIDEST_SPLIT = 100
-# A law that asks for so many times the compute of a run that got there says nothing of savings.
-_WORST_MISFIT = 2
-
-
-@dataclass(frozen=True)
-class Point:
-    parameters: float
-    tokens: float
-    flops: float
-    loss: float
-    by_seed: dict[int, float]
-
-
-@dataclass(frozen=True, eq=False)
-class Arm:
-    labels: Labels
-    name: str
-    points: list[Point]
-    """By compute."""
-    examples: Any = None
-    """Scores compare only where this is the same."""
-    seed: int = 0
-
-    @cached_property
-    def has_two_terms(self) -> bool:
-        """Whether the runs tell the effect of size from that of tokens."""
-        logs = np.log2([[point.parameters, point.tokens] for point in self.points])
-        if len(logs) < 5 + _SPARE_POINTS or any(len(set(one.round(1))) < 3 for one in logs.T):
-            return False
-        return bool(np.linalg.eigvalsh(np.cov(logs.T))[0] > _LEAST_SPREAD**2)
-
-    @cached_property
-    def law(self) -> Law | None:
-        """In parameters and tokens or, failing that, in compute along the best runs."""
-        if len(self.fitted) < 3 + _SPARE_POINTS:
-            return None
-        variables, losses = self.variables(self.fitted), [point.loss for point in self.fitted]
-        return fit_law(variables, losses, seed=self.seed, shifts=self._seed_shifts())
-
-    @cached_property
-    def fitted(self) -> list[Point]:
-        """A law in compute would be misled by models that are far too small or too large."""
-        if self.has_two_terms or len({round(math.log2(p.parameters), 1) for p in self.points}) == 1:
-            return self.points
-        return [
-            p for n, p in enumerate(self.points) if all(p.loss < q.loss for q in self.points[:n])
-        ]
-
-    def variables(self, points: Sequence[Point]) -> Array:
-        return np.array(
-            [[p.parameters, p.tokens] if self.has_two_terms else [p.flops] for p in points]
-        )
-
-    @cached_property
-    def left_out(self) -> float:
-        """The largest run's loss, as the others predict it."""
-        *others, largest = self.fitted
-        law = fit_law(self.variables(others), [point.loss for point in others], refits=0)
-        return float(law.predict(self.variables([largest]))[0, 0])
-
-    @cached_property
-    def flops_per_parameter_token(self) -> float:
-        largest = max(self.points, key=lambda point: point.parameters)
-        return largest.flops / largest.parameters / largest.tokens
-
-    @cached_property
-    def reach(self) -> tuple[float, float]:
-        """The lowest loss that both its law and one of its runs get to, and its cheapest run's."""
-        assert self.law
-        losses = self.law.predict(self.variables(self.fitted))[0]
-        return max(float(losses.min()), min(p.loss for p in self.fitted)), float(losses[0])
-
-    def flops_to_reach(self, loss: float) -> Array:
-        """For each of the law's rows, with the best of the sizes that got so far in their runs."""
-        assert self.law
-        if not self.has_two_terms:
-            return self.law.last_needed(np.empty((1, 0)), loss)[:, 0]
-        longest = list({point.parameters: point for point in self.points}.values())
-        tokens = self.law.last_needed([[point.parameters] for point in longest], loss)
-        within = tokens[0] <= [1.001 * point.tokens for point in longest]
-        # Where larger models did no better, the law can deny a loss to a size that reached it.
-        within |= [point.loss <= loss for point in longest]
-        flops = tokens * [point.flops / point.tokens for point in longest]
-        return np.asarray(flops[:, within].min(1))
-
-    def _seed_shifts(self) -> Array:
-        """A seed's luck is shared by its runs, and by other arms, which draw the same numbers."""
-        seeds = sorted(set.intersection(*(set(point.by_seed) for point in self.fitted)))
-        if (count := len(seeds)) < 2:
-            return np.zeros(1)
-        luck = np.log([[point.by_seed[seed] for seed in seeds] for point in self.fitted]).mean(0)
-        random = np.random.default_rng(seeds)
-        normal = random.standard_normal((NUM_REFITS, count)) @ (luck - luck.mean())
-        return np.asarray(normal / np.sqrt(count * random.chisquare(count - 1, NUM_REFITS)))
-
-
-@dataclass(frozen=True)
-class Saving:
-    arm: Arm
-    baseline: Arm
-    loss: float = math.nan
-    """The lowest that both reach."""
-    factor: Interval | None = None
-    """The baseline's compute over the arm's."""
-    reason: str = ""
-    """Why there is no factor."""
-    p: float = 1.0
-    """Two-sided, from the share of refits on the other side of 1."""
 
 
 @dataclass(frozen=True)
@@ -202,7 +85,7 @@ def fit_scaling(built: EntryTable, settings: Scaling, baseline: Labels) -> Itera
             points = sorted((point for *_, point in members), key=lambda point: point.flops)
             arms.append(Arm({"entry": built.table.entry, **own}, name, points, examples, len(arms)))
         predicted = [one for arm in arms for one in predictions(arm, settings)]
-        yield ScalingResults(column, arms, list(_savings(arms, baseline)), predicted, notes)
+        yield ScalingResults(column, arms, list(savings(arms, baseline)), predicted, notes)
 
 
 def _point(cell: Cell) -> Point | None:
@@ -220,39 +103,7 @@ def _sets_scale(axis: str, known: Sequence[tuple[Labels, Cell, Point]]) -> bool:
     for labels, _, point in known:
         lines[repr({**labels, axis: None})].append((point.parameters, point.tokens))
     spans = (values for line in lines.values() for values in zip(*line, strict=True))
-    return any(max(values) > _SCALE_STEP * min(values) for values in spans)
-
-
-def _savings(arms: Sequence[Arm], baseline: Labels) -> Iterator[Saving]:
-    bases = [arm for arm in arms if is_baseline(arm.labels, baseline)]
-    for arm in (arm for arm in arms if arm not in bases):
-        for base in bases:
-            if all(
-                arm.labels.get(a) == level for a, level in base.labels.items() if a not in baseline
-            ):
-                yield compute_saved(arm, base)
-
-
-def compute_saved(arm: Arm, baseline: Arm) -> Saving:
-    if arm.examples != baseline.examples:
-        return Saving(arm, baseline, reason="they were scored on different examples or tokens")
-    if not (arm.law and baseline.law):
-        return Saving(arm, baseline, reason="there are too few runs for a law")
-    loss = max(arm.reach[0], baseline.reach[0])
-    if loss > min(arm.reach[1], baseline.reach[1]):
-        ahead = arm if arm.reach[0] < baseline.reach[0] else baseline
-        reason = f"even the cheapest run of {ahead.name} beats all the other's. Add smaller runs"
-        return Saving(arm, baseline, reason=reason)
-    with np.errstate(all="ignore"):
-        needed = {one: one.flops_to_reach(loss) for one in (arm, baseline)}
-        factors = needed[baseline] / needed[arm]
-    for one, flops in needed.items():
-        if any(p.loss <= loss and _WORST_MISFIT * p.flops < flops[0] for p in one.points):
-            reason = f"a run of {one.name} got there far sooner than its law says. Tune each size"
-            return Saving(arm, baseline, reason=reason)
-    refits = factors[1:][~np.isnan(factors[1:])]
-    p = min(1.0, 2 * float(min((refits <= 1).mean(), (refits >= 1).mean())))
-    return Saving(arm, baseline, loss, interval(factors), p=p)
+    return any(max(values) > SCALE_STEP * min(values) for values in spans)
 
 
 def predictions(arm: Arm, settings: Scaling) -> Iterator[Prediction]:

@@ -11,7 +11,7 @@ from makelm.results.cells import Column
 from makelm.results.comparisons import Comparison
 from makelm.results.entries import EntryResults
 from makelm.results.intervals import ALPHA, holm, seeds_needed
-from makelm.results.scaling import Saving
+from makelm.results.savings import Saving
 from makelm.results.tables import AVERAGE, Row
 
 ScoreNames = Mapping[tuple[str, Column], str]

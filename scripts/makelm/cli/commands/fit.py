@@ -28,8 +28,9 @@ def register(commands: Commands) -> None:
 
 def fit(arguments: argparse.Namespace) -> None:
     from makelm.config.schema import Scaling
+    from makelm.results.ladders import Arm, Point
     from makelm.results.laws import interval
-    from makelm.results.scaling import Arm, Point, predictions
+    from makelm.results.scaling import predictions
 
     runs = _read(arguments.file, arguments.where)
     points = sorted(
