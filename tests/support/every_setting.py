@@ -156,6 +156,7 @@ _ROOM = {
     "encoding.*": {"max_source_length": 500},
     "lm_eval:shot_seed": {"shots": 1},
 }
+_UNTIED_MUON = {"optimizer.kind": "muon", "model.config": {"tie_word_embeddings": False}}
 # What a setting needs beside it to be in use. It is tried with and without.
 _NEEDS = {
     "lora.*": {"method": "lora"},
@@ -163,6 +164,7 @@ _NEEDS = {
     "optimizer.momentum": {"optimizer.kind": "sgd_momentum"},
     "optimizer.embedding_scale": {"optimizer.kind": "muon"},
     "optimizer.head_scale": {"optimizer.kind": "muon"},
+    **{f"{name}:optimizer.head_scale": _UNTIED_MUON for name in ("clm", "mlm")},
     "optimizer.vector_scale": {"optimizer.kind": "muon"},
     "optimizer.reference_width": {"optimizer.kind": "muon"},
     "optimizer.options": {"optimizer.kind": "own.py:Own"},

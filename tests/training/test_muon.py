@@ -1,6 +1,7 @@
 """Muon against torch's own, on fused and transposed matrices, and the presets that use it."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from makelm.config.resources import Resources
 from makelm.config.training import Training
 from makelm.models.fast_paths import EncoderPath, fast_path
 from makelm.objectives.mlm.steps import MaskedLm
+from makelm.planning.architectures import built_in_types
 from makelm.planning.parallelism import check_parallelism
 from makelm.training.causal_lm import CausalLm
 from makelm.training.optimizers import make_optimizer
@@ -95,6 +97,30 @@ def test_what_would_cut_its_matrices_is_refused(tmp_path, resources):
     check_parallelism(step, Resources(ranks_per_node=2, engine="zero1"))
     with pytest.raises(UserError, match="muon needs whole matrices"):
         check_parallelism(step, Resources(ranks_per_node=2, **resources))
+
+
+@pytest.mark.parametrize(
+    ("entry", "model", "is_tied"),
+    [
+        (tiny_gpt, {"type": "gpt2"}, True),
+        (tiny_gpt, {"type": "gpt2", "config": {"tie_word_embeddings": False}}, False),
+        (tiny_gpt, {"type": "llama"}, False),
+        (tiny_gpt, {"type": "qwen3", "config": {"tie_word_embeddings": True}}, True),
+        (tiny_bert, {"type": "bert"}, True),
+    ],
+)
+def test_a_rate_for_a_tied_head_is_refused_at_planning(tmp_path, entry, model, is_tied):
+    settings = entry(optimizer={"kind": "muon", "head_scale": 2})
+    settings["model"] |= model
+    refusal = pytest.raises(UserError, match=r"head_scale.*tied")
+    with refusal if is_tied else nullcontext():
+        Project(tmp_path, pretrain={"model": settings}).plan()
+
+
+@pytest.mark.parametrize("model_type", [n for n, spec in built_in_types().items() if spec.head])
+def test_planning_knows_which_heads_transformers_ties(model_type):
+    config = transformers.AutoConfig.for_model(model_type)
+    assert built_in_types()[model_type].tied_embeddings == config.tie_word_embeddings
 
 
 def assert_same_with_gradients(model, fast, plain):

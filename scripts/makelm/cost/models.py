@@ -98,8 +98,7 @@ class Models:
         if "architecture" in node.inputs:
             parameters, flops = self._counted(node, vocab_size)
             return ModelSize((replace(shape, counted=flops),), parameters)
-        if (model["config"] or {}).get("tie_word_embeddings"):
-            spec = replace(spec, tied_embeddings=True)
+        spec = replace(spec, tied_embeddings=spec.ties_head(model["config"]))
         longest = model["max_positions"] or max(DEFAULT_POSITIONS, node.settings["sequence_length"])
         head = shape.hidden_size**2 + vocab_size if node.type.produces == "masked LM" else 0
         return ModelSize((shape,), spec.count_parameters(shape, longest) + head)

@@ -60,6 +60,10 @@ class ArchitectureSpec(Spec):
         keys = width * (model.get("kv_heads") or model["heads"]) // model["heads"]
         return Shape(model["layers"], width, inner, vocab_size, self.gated, None, keys)
 
+    def ties_head(self, config: Mapping[str, Any] | None) -> bool:
+        """Given a study's `model.config`."""
+        return bool((config or {}).get("tie_word_embeddings", self.tied_embeddings))
+
     def count_parameters(self, shape: Shape, positions: int) -> int:
         """Of the body and the output embeddings."""
         width = shape.hidden_size

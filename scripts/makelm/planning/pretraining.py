@@ -17,7 +17,12 @@ from makelm.errors import UserError
 from makelm.planning.builder import Builder
 from makelm.planning.fan_out import Config, Entry
 from makelm.planning.model_checks import check_length, position_offset
-from makelm.planning.pretraining_checks import check_size_axis, leak_notes, warn_of_many_passes
+from makelm.planning.pretraining_checks import (
+    check_head_scale,
+    check_size_axis,
+    leak_notes,
+    warn_of_many_passes,
+)
 from makelm.planning.runs import Model, Table
 from makelm.planning.sources import (
     cleaned_corpus,
@@ -198,6 +203,7 @@ def add_pretraining(
     """A trial with the inputs `tokenizer`, `corpus.N`, and `model` where it continues from one."""
     config, start = trial.config, trial.start
     settings: Pretraining = config.settings
+    check_head_scale(config, kind)
     inputs = plugin_inputs(builder, config)
     if plugin := plugin_reference(settings.model.type):
         inputs |= code_inputs(builder, *plugin, "architecture", config.place("model", "type"))

@@ -7,12 +7,13 @@ from typing import Any
 from makelm.config.architecture import SHAPE
 from makelm.config.datasets import SOURCES, Dataset
 from makelm.errors import UserError
+from makelm.planning.architectures import architecture_of
 from makelm.planning.builder import Builder
 from makelm.planning.corpus_files import corpus_format
 from makelm.planning.fan_out import Config, Override
 from makelm.planning.runs import Model
 from makelm.planning.sources import corpus_input
-from makelm.planning.steps import Local, Step, Stored
+from makelm.planning.steps import Local, Step, StepType, Stored
 from makelm.planning.sweep import SELECT
 
 # Muennighoff et al. 2023 find four passes nearly as good as new text, and later ones worth less.
@@ -140,6 +141,15 @@ def check_size_axis(builder: Builder, config: Config[Any]) -> None:
         f"{place}: every size of the axis gets the entry's {names}, so "
         "its models are not the presets that their labels name."
     )
+
+
+def check_head_scale(config: Config[Any], kind: StepType) -> None:
+    """For a model that planning doesn't know, the optimizer refuses it as the step starts."""
+    model, spec = config.settings.model, architecture_of(config.settings.model.type)
+    is_known = model.from_scratch and spec.head == kind.produces
+    if config.settings.optimizer.head_scale != 1 and is_known and spec.ties_head(model.config):
+        problem = f"{model.type}'s head is tied to its embeddings"
+        raise config.error("optimizer.head_scale", f"{problem}. Use 'embedding_scale' instead.")
 
 
 def _model_fields(overrides: Iterable[Override]) -> dict[str, Any]:
