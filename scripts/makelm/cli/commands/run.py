@@ -7,7 +7,6 @@ import json
 import logging
 import os
 import sys
-import threading
 
 from makelm.arguments import Commands, at_least
 from makelm.assets import assets_folder
@@ -73,10 +72,4 @@ def run(arguments: argparse.Namespace) -> None:
     from snakemake.cli import main
 
     hide_profile_line()
-    try:
-        main(sys.argv[1:])
-    finally:
-        # Snakemake's rate limiter leaves a timer, which would delay the exit by a second.
-        for thread in threading.enumerate():
-            if isinstance(thread, threading.Timer):
-                thread.cancel()
+    main(sys.argv[1:])

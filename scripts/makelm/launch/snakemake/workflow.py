@@ -12,6 +12,7 @@ import math
 import os
 import shlex
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
@@ -94,7 +95,7 @@ class Workflow:
             self._showing.enter_context(self.display)
 
     def succeeded(self) -> None:
-        self._showing.close()
+        self._finish()
         last = [self._launch.workdir / self._receipt_of(name) for name in list(self._jobs)[-1:]]
         if not (supervisor := self.supervisor):
             return
@@ -107,7 +108,7 @@ class Workflow:
             sys.exit(2 if is_bad_input else 1)
 
     def failed(self) -> None:
-        self._showing.close()
+        self._finish()
         if supervisor := self.supervisor:
             ending = supervisor.termination.exit_code
             if ending:
@@ -116,6 +117,13 @@ class Workflow:
                 log.info("Stopped. Saved work is kept: the same command goes on from here.")
                 sys.exit(ending or _INTERRUPTED)
         sys.exit(2 if show_failures(self._launch) else 1)
+
+    def _finish(self) -> None:
+        self._showing.close()
+        # Snakemake's rate limiter leaves a timer, which would delay the exit by a second.
+        for thread in threading.enumerate():
+            if isinstance(thread, threading.Timer):
+                thread.cancel()
 
     def _asked(self, job: Job) -> dict[str, int | str]:
         resources = job.resources
