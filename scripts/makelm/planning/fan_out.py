@@ -52,7 +52,7 @@ class Axis:
         return {override.field for _, overrides in self.levels for override in overrides}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Config(Generic[S]):
     settings: S
     arm: Labels

@@ -84,7 +84,7 @@ class _Sweeps:
         self.notes: list[str] = []
         self.notices: list[str] = []
         self.files: dict[str, Stored] = {}
-        self._latest: tuple[Config[Any], TaskChoice, Tuning, Stored] | None = None
+        self._shared: dict[tuple[Config[Any], str], tuple[Tuning, Stored]] = {}
 
     def plan(self) -> list[Model]:
         made: list[Model] = []
@@ -150,11 +150,11 @@ class _Sweeps:
         return add_tuning(self.builder, TUNE, trial, settings, inputs, task.scored)
 
     def shared_by_seeds(self, config: Config[Any], task: TaskChoice) -> tuple[Tuning, Stored]:
-        """A configuration's seeds come in a row, and this is half the time of planning one."""
-        if not (self._latest and self._latest[0] is config and self._latest[1] is task):
+        """Remembered, since this is half the time of planning a trial."""
+        if (config, task.name) not in self._shared:
             examples = task_input(self.builder, config, task, train=True)
-            self._latest = config, task, Tuning.pick(config.settings), examples
-        return self._latest[2:]
+            self._shared[config, task.name] = Tuning.pick(config.settings), examples
+        return self._shared[config, task.name]
 
     def start_of(self, task: TaskChoice, trial: Trial) -> Stored | None:
         """The configuration that `start_from` names, tuned from this trial's model and seed."""
