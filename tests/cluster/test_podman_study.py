@@ -4,7 +4,7 @@ import subprocess
 import time
 
 import pytest
-from support.own_models import write_own_models
+from support.own_models import use_own_bert
 from support.profiles import copy_profile, holdable_study, losses
 
 from makelm.launch.containers.runtime import Container, wrap
@@ -17,8 +17,7 @@ def test_a_study_runs_in_the_image_and_equals_the_local_run(podman_image, tmp_pa
     profile = copy_profile("local", tmp_path / "profile", container=container, resources=resources)
     project, local = holdable_study(tmp_path / "a study"), holdable_study(tmp_path / "local")
     for one in (project, local):  # Its file and the package that it imports must be bound.
-        write_own_models(one.folder / "code")
-        one.study["pretrain"]["bert"]["model"]["type"] = "code/derived.py:SineBert"
+        use_own_bert(one)
     project.makelm("run", "--profile", profile)
     local.run()
 

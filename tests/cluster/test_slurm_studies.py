@@ -5,6 +5,7 @@ import signal
 import sys
 
 import pytest
+from support.own_models import use_own_bert
 from support.profiles import (
     copy_profile,
     holdable_study,
@@ -40,6 +41,9 @@ def test_a_study_survives_a_stopped_job_and_a_killed_launcher(
     slurm, sif, profile, project, tmp_path
 ):
     two_nodes, work = profile({"pretrain": {"nodes": 2}}), project.workdir
+    local = holdable_study(tmp_path / "local", finetune=GLUE)
+    for one in (project, local):
+        use_own_bert(one)
     for step in (6, 14):
         (work / f"hold-{step}").touch()
 
@@ -65,7 +69,6 @@ def test_a_study_survives_a_stopped_job_and_a_killed_launcher(
     with sif.open("rb") as handle:
         digest = f"sha256:{hashlib.file_digest(handle, 'sha256').hexdigest()}"
     assert all(digest in manifest.values() for manifest in project.manifests().values())
-    local = holdable_study(tmp_path / "local", finetune=GLUE)
     local.run()
     found, due = losses(project), losses(local)
     assert {stage for stage, _, _ in due} == {"pretrain", "finetune"}

@@ -60,3 +60,9 @@ def write_own_models(folder):
     for name, code in FILES.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(code)
+
+
+def use_own_bert(project):
+    """Makes the entry `bert` a plug-in that imports a package from beside it."""
+    write_own_models(project.folder / "code")
+    project.study["pretrain"]["bert"]["model"]["type"] = "code/derived.py:SineBert"
