@@ -142,11 +142,12 @@ def build_table(
         labels = {"model": outcome.run.model, **outcome.run.arm}
         rows.setdefault(repr(labels), Row(table.entry, labels)).outcomes.append(outcome)
     built = EntryTable(table, list(rows.values()), spread)
+    of_table = _columns_by_task(outcomes)
     for row in built.rows:
-        shown = defaultdict(list)
+        shown, of_task = defaultdict(list), of_table | _columns_by_task(row.outcomes)
         for outcome in row.outcomes:
             if outcome.selected or outcome.awaits_selection:
-                for split, metric in outcome.columns:
+                for split, metric in outcome.columns or of_task.get(outcome.run.task, ()):
                     shown[built.column_of(outcome.run, split, metric)].append(outcome)
         row.cells = {
             column: Cell(column, [Part(column, runs)], spread) for column, runs in shown.items()
@@ -155,6 +156,11 @@ def build_table(
             row.cells[average.column] = average
     _mark_example_sets(built)
     return built
+
+
+def _columns_by_task(outcomes: Sequence[Outcome]) -> dict[str, tuple[tuple[str, str], ...]]:
+    """Where only a score tells a run's columns, a lost run belongs in those of its like."""
+    return {one.run.task: one.columns for one in outcomes if one.columns}
 
 
 def _average(row: Row, spec: EntrySpec, spread: Spread) -> Cell | None:

@@ -1,0 +1,58 @@
+"""What the findings conclude from studies of less usual shapes, whose truth is known."""
+
+import pytest
+from support.gpt import tiny_gpt
+from support.stored_results import DIVERGED, fill, held_out
+from support.studies import Project
+
+from makelm.benchmarks.lm_eval import spec as lm_eval
+from makelm.metrics.scores import make_scores
+from makelm.report.findings import find
+from makelm.results.api import gather_results
+
+OPTIMIZERS = {"optimizer": ["adamw", "lamb"]}
+AGAINST_ADAMW = {"baseline": {"optimizer": "adamw"}}
+
+
+def concluded(folder, make_up, report=AGAINST_ADAMW, **sections):
+    plan = fill(Project(folder, report=report, **sections), make_up)
+    results = gather_results(plan.graph.outline, plan.store)
+    return results, find(results.entries)
+
+
+def said(found):
+    return " ".join(sentence.text for sentence in found.sentences)
+
+
+def is_lamb(run):
+    return run.arm["optimizer"] == "lamb"
+
+
+@pytest.mark.parametrize(
+    ("survivors", "headline"),
+    [
+        (3, "lamb beats adamw on piqa test acc, among the runs that gave a score."),
+        (0, "No winner yet: lamb scored the same as adamw."),
+    ],
+)
+def test_lost_runs_count_where_only_a_score_tells_its_column(
+    tmp_path, monkeypatch, survivors, headline
+):
+    def make_up(run):
+        seed = run.seeds["pretrain_seed"]
+        if run.entry == "gpt":
+            return held_out(3)
+        if is_lamb(run) and seed >= survivors:
+            return DIVERGED
+        return {"scores": make_scores("test", {"acc": 50 + (20 + seed) * is_lamb(run)}, 9, "piqa")}
+
+    monkeypatch.setattr(lm_eval, "harness_version", lambda: "0.4.13")
+    results, found = concluded(
+        tmp_path,
+        make_up,
+        pretrain={"gpt": tiny_gpt(matrix=OPTIMIZERS, seeds=[0, 1, 2, 3, 4])},
+        evaluate={"harness": {"benchmark": "lm_eval", "models": "gpt", "tasks": "piqa"}},
+    )
+    assert found.headline == headline
+    assert list(results.tables["harness"].remarks) == ["no variance", f"{5 - survivors} diverged"]
+    assert f"{5 - survivors} diverged (lamb)" in said(found)
