@@ -56,3 +56,19 @@ def test_lost_runs_count_where_only_a_score_tells_its_column(
     assert found.headline == headline
     assert list(results.tables["harness"].remarks) == ["no variance", f"{5 - survivors} diverged"]
     assert f"{5 - survivors} diverged (lamb)" in said(found)
+
+
+@pytest.mark.parametrize("seeds", [[0], [0, 1, 2]])
+def test_a_continuations_seeds_do_not_pass_for_a_repeated_pretraining(tmp_path, seeds):
+    def make_up(run):
+        if run.entry == "gpt":
+            return held_out(3)
+        return held_out(3 - is_lamb(run) * (1 + sum(run.seeds.values()) / 100))
+
+    more = {"objective": "clm", "corpus": "text", "model": {"checkpoint": "gpt"}}
+    more |= {"steps": 4, "sequence_length": 32, "seeds": [0, 1, 2]}
+    gpt = tiny_gpt(matrix=OPTIMIZERS, seeds=seeds)
+    _, found = concluded(tmp_path, make_up, pretrain={"gpt": gpt, "more": more})
+    proviso = ", with one pretraining seed" * (len(seeds) == 1)
+    assert found.headline == f"lamb beats adamw on more held-out loss{proviso}."
+    assert ("About these models only" in said(found)) == bool(proviso)

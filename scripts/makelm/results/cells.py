@@ -95,11 +95,16 @@ class Cell:
         return [score for part in self.parts for _, score in part.scored]
 
     @cached_property
-    def replicate(self) -> str | None:
-        """The earliest seed that varies, or else the last. None for a model without seeds."""
+    def _seed_names(self) -> list[str]:
+        """Those that all its runs have, the earliest first."""
         seeds = [outcome.run.seeds for outcome in self.outcomes]
         shared = [name for name in seeds[0] if all(name in other for other in seeds)]
-        names = sorted(shared, key=lambda name: ("pretrain" not in name, -len(name)))
+        return sorted(shared, key=lambda name: ("pretrain" not in name, -len(name)))
+
+    @cached_property
+    def replicate(self) -> str | None:
+        """The earliest seed that varies, or else the last. None for a model without seeds."""
+        seeds, names = [outcome.run.seeds for outcome in self.outcomes], self._seed_names
         varied = [name for name in names if len({each[name] for each in seeds}) > 1]
         return varied[0] if varied else names[-1] if names else None
 
@@ -170,7 +175,10 @@ class Cell:
 
     @property
     def is_of_fixed_model(self) -> bool:
-        return len(self.values) == 1 or "pretrain" not in (self.replicate or "")
+        """Whether its first pretraining was not repeated, whatever came after that."""
+        if len(self.values) == 1 or "pretrain" not in (self.replicate or ""):
+            return True
+        return self.replicate != self._seed_names[0]
 
     @property
     def is_constant(self) -> bool:
