@@ -2,8 +2,8 @@
 
 import pytest
 from support.gpt import tiny_gpt
-from support.stored_results import DIVERGED, fill, held_out
-from support.studies import Project
+from support.stored_results import DIVERGED, classified, fill, held_out
+from support.studies import Project, tiny_bert, tiny_glue
 
 from makelm.benchmarks.lm_eval import spec as lm_eval
 from makelm.metrics.scores import make_scores
@@ -72,3 +72,23 @@ def test_a_continuations_seeds_do_not_pass_for_a_repeated_pretraining(tmp_path, 
     proviso = ", with one pretraining seed" * (len(seeds) == 1)
     assert found.headline == f"lamb beats adamw on more held-out loss{proviso}."
     assert ("About these models only" in said(found)) == bool(proviso)
+
+
+def test_averages_compare_in_whatever_order_the_tasks_are_listed(tmp_path):
+    def make_up(run):
+        if run.entry == "bert":
+            return held_out(3)
+        return classified(run, 30 + (20 + run.seeds["seed"]) * (run.entry == "new"))
+
+    old = tiny_glue(tasks=["sst2", "mrpc"], seeds=[0, 1, 2])
+    entries = {"old": old, "new": old | {"tasks": ["mrpc", "sst2"], "steps": 5}}
+    results, found = concluded(
+        tmp_path,
+        make_up,
+        {"baseline": {"entry": "old"}},
+        pretrain={"bert": tiny_bert()},
+        finetune=entries,
+    )
+    (average,) = results.comparisons["new"].query("metric == 'average'").difference
+    assert average == pytest.approx(35, abs=0.1)
+    assert "Not comparable" not in said(found)

@@ -168,7 +168,8 @@ def _average(row: Row, spec: EntrySpec, spread: Spread) -> Cell | None:
     if not (average := spec.average):
         return None
     by_task = defaultdict(list)
-    for column, cell in row.cells.items():
+    # In a fixed order, since averages compare by the sequence of their parts' fingerprints.
+    for column, cell in sorted(row.cells.items(), key=lambda item: item[0]):
         counts = column.task in spec.tasks or not average.partial_note
         if counts and column.metric in (average.centred or [column.metric]):
             by_task[column.task].append(cell)
