@@ -92,3 +92,20 @@ def test_averages_compare_in_whatever_order_the_tasks_are_listed(tmp_path):
     (average,) = results.comparisons["new"].query("metric == 'average'").difference
     assert average == pytest.approx(35, abs=0.1)
     assert "Not comparable" not in said(found)
+
+
+def test_a_baseline_of_pretraining_holds_where_tuning_varies_that_setting_too(tmp_path):
+    def make_up(run):
+        if run.entry == "bert":
+            return held_out(3)
+        is_high = run.arm["bert.learning_rate"] == 2e-3
+        return classified(run, 30 + (20 + run.seeds["pretrain_seed"]) * is_high)
+
+    _, found = concluded(
+        tmp_path,
+        make_up,
+        {"baseline": {"learning_rate": 1e-3}},
+        pretrain={"bert": tiny_bert(matrix={"learning_rate": [1e-3, 2e-3]}, seeds=[0, 1, 2])},
+        finetune={"glue": tiny_glue(matrix={"learning_rate": [1e-5, 2e-5]})},
+    )
+    assert found.headline == "bert.learning_rate=0.002 beats bert.learning_rate=0.001 on SST-2 acc."

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from makelm.config.schema import Report
-from makelm.planning.runs import Labels
+from makelm.planning.runs import Labels, is_baseline
 from makelm.results.cells import Column
 from makelm.results.comparisons import Comparison, compare
 from makelm.results.conditions import Note, data_warnings
@@ -54,11 +54,13 @@ def entry_results(
 
 
 def _as_named_in(built: EntryTable, tables: Sequence[EntryTable], baseline: Labels) -> Labels:
-    """An inherited axis bears its entry's name where this table's grid has the same setting."""
+    """An inherited axis bears its entry's name where this table varies the same setting. The
+    baseline means the table's own axis if that has its level."""
     named: Labels = {}
     for axis, level in baseline.items():
         inherited = (f"{other.table.entry}.{axis}" for other in tables if axis in other.axes)
-        found = [] if axis in built.axes else [name for name in inherited if name in built.axes]
+        is_own = any(is_baseline(row.labels, {axis: level}) for row in built.rows)
+        found = [] if is_own else [name for name in inherited if name in built.axes]
         named |= dict.fromkeys(found or [axis], level)
     return named
 
