@@ -1,8 +1,10 @@
 """What the findings conclude from studies of less usual shapes, whose truth is known."""
 
+import numpy as np
 import pytest
+from support import stored_results
 from support.gpt import tiny_gpt
-from support.stored_results import DIVERGED, classified, fill, held_out
+from support.stored_results import DIVERGED, classified, fill, held_out, noise
 from support.studies import Project, tiny_bert, tiny_glue
 
 from makelm.benchmarks.lm_eval import spec as lm_eval
@@ -109,3 +111,28 @@ def test_a_baseline_of_pretraining_holds_where_tuning_varies_that_setting_too(tm
         finetune={"glue": tiny_glue(matrix={"learning_rate": [1e-5, 2e-5]})},
     )
     assert found.headline == "bert.learning_rate=0.002 beats bert.learning_rate=0.001 on SST-2 acc."
+
+
+@pytest.mark.parametrize("is_luck", [True, False])
+def test_more_examples_are_asked_for_only_where_seeds_will_not_do(tmp_path, monkeypatch, is_luck):
+    """lamb gets 2 in 100 more examples right. Which ones a run gets wrong is its own luck, which
+    more seeds average out, or the same for all seeds of an arm."""
+    monkeypatch.setattr(stored_results, "EXAMPLES", 800)
+
+    def make_up(run):
+        if run.entry == "bert":
+            return held_out(3)
+        random = noise(run) if is_luck else np.random.default_rng(int(is_lamb(run)))
+        right = 640 + is_lamb(run) * (8, 16, 24)[run.seeds["pretrain_seed"] % 3]
+        is_right = random.permutation(800) < right
+        return classified(run, predictions=((np.arange(800) + ~is_right) % 2).tolist())
+
+    def difference(seeds):
+        bert = tiny_bert(matrix=OPTIMIZERS, seeds=list(range(seeds)))
+        sections = {"pretrain": {"bert": bert}, "finetune": {"glue": tiny_glue()}}
+        return concluded(tmp_path / str(seeds), make_up, **sections)[1].differences[-1]
+
+    seeds, needs_examples = difference(3).needs
+    assert needs_examples != is_luck
+    assert difference(12).verdict.is_significant == is_luck
+    assert seeds <= 12

@@ -23,6 +23,10 @@ class Noise:
     variance: float
     freedom: int
     is_of_seeds: bool = True
+    of_each_seed: float = 0.0
+    """Of the examples' noise: the variance from which of them one seed happens to get right."""
+    averaged: float = 0.0
+    """How much of that is left in `variance`, which is of the mean over the seeds at hand."""
 
 
 @dataclass(frozen=True)
@@ -89,9 +93,20 @@ def difference(arm: Sample, baseline: Sample, *, paired: bool) -> Estimate:
             np.mean(list(draws.values()), axis=0) for draws in (arm.resampled, baseline.resampled)
         )
         # A bootstrap's variance is too small by (n - 1) / n, which matters with a few tasks.
-        variance = float(np.var(own_draws - base_draws, ddof=1)) * arm.units / (arm.units - 1)
-        freedom = min(arm.units, len(own_draws)) - 1
-        noises += _unless_rounding(Noise(variance, freedom, is_of_seeds=False), scale)
+        factor = arm.units / (arm.units - 1)
+        variance = float(np.var(own_draws - base_draws, ddof=1)) * factor
+        sides = [list(arm.resampled.values()), list(baseline.resampled.values())]
+        if paired:
+            sides = [[draws - baseline.resampled[seed] for seed, draws in arm.resampled.items()]]
+        luck = [(_disagreement(side) * factor, len(side)) for side in sides]
+        noise = Noise(
+            variance,
+            min(arm.units, len(own_draws)) - 1,
+            is_of_seeds=False,
+            of_each_seed=sum(each for each, _ in luck),
+            averaged=sum(each / seeds for each, seeds in luck),
+        )
+        noises += _unless_rounding(noise, scale)
     gap = fmean(own) - fmean(base)
     return Estimate(gap if abs(gap) > _ROUNDING * scale else 0.0, noises)
 
@@ -111,11 +126,21 @@ def seeds_needed(estimate: Estimate, alpha: float) -> int | None:
 
 
 def _with_seeds(estimate: Estimate, seeds: int) -> Estimate:
-    noises = (
-        Noise(one.variance * (one.freedom + 1) / seeds, seeds - 1) if one.is_of_seeds else one
-        for one in estimate.noises
-    )
-    return Estimate(estimate.value, tuple(noises))
+    def later(one: Noise) -> Noise:
+        if one.is_of_seeds:
+            return Noise(one.variance * (one.freedom + 1) / seeds, seeds - 1)
+        lasting = max(0.0, one.variance - one.averaged)
+        return Noise(lasting + one.of_each_seed / seeds, one.freedom, is_of_seeds=False)
+
+    return Estimate(estimate.value, tuple(map(later, estimate.noises)))
+
+
+def _disagreement(by_seed: Sequence[NDArray[np.float64]]) -> float:
+    """The variance between seeds in how a resample moves their scores."""
+    if len(by_seed) < 2:
+        return 0.0
+    moves = np.array(by_seed) - np.mean(by_seed, axis=1, keepdims=True)
+    return float(np.var(moves, axis=0, ddof=1).mean())
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
