@@ -136,3 +136,16 @@ def test_more_examples_are_asked_for_only_where_seeds_will_not_do(tmp_path, monk
     assert needs_examples != is_luck
     assert difference(12).verdict.is_significant == is_luck
     assert seeds <= 12
+
+
+@pytest.mark.parametrize(("fate", "wanted"), [(DIVERGED, 15), (None, 5)])
+def test_the_seeds_that_it_would_take_include_those_that_would_diverge(tmp_path, fate, wanted):
+    def make_up(run):
+        seed = run.seeds["pretrain_seed"]
+        if is_lamb(run) and seed > 2:
+            return fate
+        return held_out(3 - is_lamb(run) * (0.04, 0.105, 0.051)[seed % 3])
+
+    bert = tiny_bert(matrix=OPTIMIZERS, seeds=list(range(9)))
+    _, found = concluded(tmp_path, make_up, pretrain={"bert": bert})
+    assert f"would take about {wanted} seeds." in said(found)

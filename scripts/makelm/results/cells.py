@@ -125,6 +125,12 @@ class Cell:
                 lost["unscored"] += 1
         return lost
 
+    @property
+    def diverged_seeds(self) -> set[int]:
+        """The replicates that have no value since their runs diverged."""
+        runs = (one.run for one in self.outcomes if one.status == "diverged")
+        return {run.seeds[self.replicate] for run in runs if self.replicate} - self.values.keys()
+
     @cached_property
     def values(self) -> dict[int, float]:
         """For each replicate, the mean over the seeds within it."""

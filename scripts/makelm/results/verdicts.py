@@ -1,5 +1,6 @@
 """What each comparison with the baseline supports, and what it would take to settle the rest."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -81,11 +82,18 @@ class Difference:
         # The level that Holm's method sets for the first of the table's open tests.
         alpha = ALPHA / sum((each.p_holm or 0) >= ALPHA for each in self.entry.comparisons)
         if seeds := seeds_needed(estimate, alpha):
-            return seeds, False
+            return self._with_diverging(seeds), False
         if abs(estimate.value) >= (estimate.over_seeds.margin(alpha) or 0.0):
             return 0, True
         seeds = seeds_needed(estimate.over_seeds, alpha)
-        return seeds, seeds is not None
+        return seeds and self._with_diverging(seeds), seeds is not None
+
+    def _with_diverging(self, seeds: int) -> int:
+        """The seeds to run so that this many give a score, if the same share of them diverges."""
+        estimate, (cell, base) = self.comparison.estimate, self.comparison.cells
+        assert estimate
+        had = min(noise.freedom + 1 for noise in estimate.noises if noise.is_of_seeds)
+        return math.ceil(seeds * (had + len(cell.diverged_seeds | base.diverged_seeds)) / had)
 
     @cached_property
     def sides(self) -> tuple[str, str]:
