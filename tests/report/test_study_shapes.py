@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import stored_results
 from support.gpt import tiny_gpt
-from support.stored_results import DIVERGED, classified, fill, held_out, noise
+from support.stored_results import DIVERGED, anything, classified, fill, held_out, noise
 from support.studies import Project, tiny_bert, tiny_glue
 
 from makelm.benchmarks.lm_eval import spec as lm_eval
@@ -149,3 +149,13 @@ def test_the_seeds_that_it_would_take_include_those_that_would_diverge(tmp_path,
     bert = tiny_bert(matrix=OPTIMIZERS, seeds=list(range(9)))
     _, found = concluded(tmp_path, make_up, pretrain={"bert": bert})
     assert f"would take about {wanted} seeds." in said(found)
+
+
+def test_another_entrys_grid_does_not_let_the_losers_examples_in(tmp_path, monkeypatch):
+    bert = tiny_bert(grid={"batch_size": [4, 8]})
+    glue = tiny_glue(matrix={"batch_size": [4, 8]}, grid={"learning_rate": [1e-4, 2e-4]})
+    del bert["batch_size"], glue["batch_size"]
+    results, _ = concluded(tmp_path, anything, {}, pretrain={"bert": bert}, finetune={"glue": glue})
+    monkeypatch.setattr("makelm.results.api.load_function", lambda _: lambda rows, *_: rows)
+    assert list(results.examples("glue", batch_size=4).selected) == [True] * 60
+    assert list(results.examples("glue", learning_rate=1e-4).batch_size.unique()) == [4, 8]

@@ -93,7 +93,8 @@ class Results:
     def examples(self, entry: str, *, split: str | None = None, **labels: Any) -> pd.DataFrame:
         """A row for each scored example of each run. Of a grid, by default only the winners'."""
         spec, frames = self._entry(entry).built.spec, []
-        picks_others = labels.keys() & {"key", *(a for one in self.outcomes for a in one.run.grid)}
+        grids = (one.run.grid for one in self.outcomes if one.run.entry == entry)
+        picks_others = labels.keys() & {"key", *(axis for grid in grids for axis in grid)}
         for outcome, about in self._matching(entry, ({} if picks_others else _WINNERS) | labels):
             splits = dict.fromkeys(score["split"] for score in outcome.scores if outcome.steps)
             if splits and split not in (None, *splits):
