@@ -30,6 +30,10 @@ def is_lamb(run):
     return run.arm["optimizer"] == "lamb"
 
 
+def lamb_wins(run):
+    return held_out(3 - is_lamb(run) * (1 + run.seeds["pretrain_seed"] / 100))
+
+
 @pytest.mark.parametrize(
     ("survivors", "headline"),
     [
@@ -159,3 +163,13 @@ def test_another_entrys_grid_does_not_let_the_losers_examples_in(tmp_path, monke
     monkeypatch.setattr("makelm.results.api.load_function", lambda _: lambda rows, *_: rows)
     assert list(results.examples("glue", batch_size=4).selected) == [True] * 60
     assert list(results.examples("glue", learning_rate=1e-4).batch_size.unique()) == [4, 8]
+
+
+@pytest.mark.parametrize("rates", [[1e-3], [1e-3, 2e-3], [1e-3, 2e-3, 3e-3]])
+def test_a_winner_that_was_picked_from_more_configurations_is_said_to_be(tmp_path, rates):
+    grids = {"adamw": rates, "lamb": [1e-3, 2e-3, 3e-3]}
+    arms = {n: {"optimizer": n, "grid": {"learning_rate": own}} for n, own in grids.items()}
+    bert = tiny_bert(matrix={"optimizer": arms}, seeds=[0, 1, 2])
+    text = said(concluded(tmp_path, lamb_wins, pretrain={"bert": bert})[1])
+    caution = f"like: lamb was tuned over 3 configurations in bert, against {len(rates)} for adamw."
+    assert (caution in text) == ("Not like for like" in text) == (len(rates) < 3)

@@ -81,6 +81,8 @@ def _unequal_terms(decided: Sequence[Difference]) -> Iterator[Caution]:
         yield "Not like for like:", sentence
     if larger := [text for one in decided for text in _larger_winner(one)]:
         yield "Not like for like:", f"{listed(larger, _MAX_NAMED)}."
+    if tuned := list(dict.fromkeys(text for one in decided for text in _more_tuned_winner(one))):
+        yield "Not like for like:", f"{first_few(tuned, _MAX_NAMED)}."
 
 
 def _larger_winner(one: Difference) -> Iterator[str]:
@@ -93,6 +95,20 @@ def _larger_winner(one: Difference) -> Iterator[str]:
         )
         if own > _LIKE * other > 0:
             yield f"{winner} has {own / other:,.2f} times the {noun} of {loser}"
+
+
+def _more_tuned_winner(one: Difference) -> Iterator[str]:
+    """The best of more configurations is ahead by luck alone, and no interval allows for that."""
+    order = -1 if one.verdict == Verdict.WORSE else 1
+    winner, loser = one.sides[::order]
+    rows = (one.comparison.row, one.comparison.baseline)[::order]
+    task = one.comparison.column.task
+    own, other = (
+        len({repr(o.run.grid) for o in row.outcomes if task in ("", o.run.task)}) for row in rows
+    )
+    if own > other:
+        tried = f"{own} configurations in {rows[0].entry}"
+        yield f"{winner} was tuned over {tried}, against {other} for {loser}"
 
 
 def _edges(differences: Sequence[Difference]) -> Iterator[Caution]:
