@@ -1,5 +1,7 @@
 """What the findings conclude from studies of less usual shapes, whose truth is known."""
 
+import json
+
 import numpy as np
 import pytest
 from support import stored_results
@@ -9,6 +11,7 @@ from support.studies import Project, tiny_bert, tiny_glue
 
 from makelm.benchmarks.lm_eval import spec as lm_eval
 from makelm.metrics.scores import make_scores
+from makelm.planning.decisions import TAKEN
 from makelm.report.findings import find
 from makelm.results.api import gather_results
 
@@ -173,3 +176,24 @@ def test_a_winner_that_was_picked_from_more_configurations_is_said_to_be(tmp_pat
     text = said(concluded(tmp_path, lamb_wins, pretrain={"bert": bert})[1])
     caution = f"like: lamb was tuned over 3 configurations in bert, against {len(rates)} for adamw."
     assert (caution in text) == ("Not like for like" in text) == (len(rates) < 3)
+
+
+def test_taken_hyperparameters_are_no_grid_of_ones_own(tmp_path):
+    def make_up(run):
+        if run.entry == "small":
+            return held_out(3)
+        made = lamb_wins(run)
+        return DIVERGED if is_lamb(run) and run.seeds["pretrain_seed"] == 3 else made
+
+    small = tiny_bert(matrix=OPTIMIZERS, grid={"learning_rate": [1e-3, 2e-3]})
+    large = tiny_bert(matrix=OPTIMIZERS, seeds=[0, 1, 2, 3], steps=9, hyperparameters_from="small")
+    project = Project(tmp_path, pretrain={"small": small, "large": large}, report=AGAINST_ADAMW)
+    plan = fill(project, make_up)
+    for run in (run for run in plan.graph.outline.runs if run.entry == "large"):
+        path = plan.store.folder(run.step) / "manifest.json"
+        manifest = json.loads(path.read_text())
+        manifest["settings"][TAKEN] = {"entry": "small", "grid": {"learning_rate": 1e-3}}
+        path.write_text(json.dumps(manifest))
+    found = find(gather_results(plan.graph.outline, plan.store).entries)
+    assert found.headline.startswith("lamb beats adamw")
+    assert "tuned over" not in said(found)

@@ -103,9 +103,8 @@ def _more_tuned_winner(one: Difference) -> Iterator[str]:
     winner, loser = one.sides[::order]
     rows = (one.comparison.row, one.comparison.baseline)[::order]
     task = one.comparison.column.task
-    own, other = (
-        len({repr(o.run.grid) for o in row.outcomes if task in ("", o.run.task)}) for row in rows
-    )
+    trials = ([o.run for o in row.outcomes if task in ("", o.run.task)] for row in rows)
+    own, other = (len({repr(run.grid) for run in runs if run.selection}) or 1 for runs in trials)
     if own > other:
         tried = f"{own} configurations in {rows[0].entry}"
         yield f"{winner} was tuned over {tried}, against {other} for {loser}"
