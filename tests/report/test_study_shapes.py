@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from scipy.stats import ttest_rel
 from support import stored_results
 from support.gpt import tiny_gpt
 from support.stored_results import DIVERGED, anything, classified, fill, held_out, noise
@@ -17,6 +18,7 @@ from makelm.results.api import gather_results
 
 OPTIMIZERS = {"optimizer": ["adamw", "lamb"]}
 AGAINST_ADAMW = {"baseline": {"optimizer": "adamw"}}
+CONTINUED = tiny_gpt() | {"model": {"checkpoint": "gpt"}, "tokenizer": None}
 
 
 def concluded(folder, make_up, report=AGAINST_ADAMW, **sections):
@@ -74,8 +76,7 @@ def test_a_continuations_seeds_do_not_pass_for_a_repeated_pretraining(tmp_path, 
             return held_out(3)
         return held_out(3 - is_lamb(run) * (1 + sum(run.seeds.values()) / 100))
 
-    more = {"objective": "clm", "corpus": "text", "model": {"checkpoint": "gpt"}}
-    more |= {"steps": 4, "sequence_length": 32, "seeds": [0, 1, 2]}
+    more = CONTINUED | {"seeds": [0, 1, 2]}
     gpt = tiny_gpt(matrix=OPTIMIZERS, seeds=seeds)
     _, found = concluded(tmp_path, make_up, pretrain={"gpt": gpt, "more": more})
     proviso = ", with one pretraining seed" * (len(seeds) == 1)
@@ -197,3 +198,16 @@ def test_taken_hyperparameters_are_no_grid_of_ones_own(tmp_path):
     found = find(gather_results(plan.graph.outline, plan.store).entries)
     assert found.headline.startswith("lamb beats adamw")
     assert "tuned over" not in said(found)
+
+
+def test_a_continued_run_is_paired_with_the_model_that_it_continues(tmp_path):
+    before, after = [3.0, 3.2, 3.4], [2.9, 3.09, 3.28]
+
+    def make_up(run):
+        if run.entry == "gpt":
+            return held_out(before[run.seeds["pretrain_seed"]])
+        return held_out(after[run.seeds["start_pretrain_seed"]])
+
+    entries = {"gpt": tiny_gpt(seeds=[0, 1, 2]), "more": CONTINUED}
+    results, _ = concluded(tmp_path, make_up, {"baseline": {"entry": "gpt"}}, pretrain=entries)
+    assert list(results.comparisons["more"].p) == pytest.approx([ttest_rel(after, before).pvalue])

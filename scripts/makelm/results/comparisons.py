@@ -123,7 +123,9 @@ def _estimate(comparison: Comparison, bootstrap: "_Bootstrap") -> None:
         remarks.append("not compared: different examples or tokenizer")
         return
     common = [seed for seed in cell.values if seed in base.values]
-    paired = cell.replicate == base.replicate and len(common) > 1
+    # A continued run knows the seed of its first pretraining by another name.
+    are_of_pretraining = not (cell.is_of_fixed_model or base.is_of_fixed_model)
+    paired = (cell.replicate == base.replicate or are_of_pretraining) and len(common) > 1
     seeds = [common if paired else list(each.values) for each in cells]
     comparison.means = tuple(
         fmean(each.values[seed] for seed in own) for each, own in zip(cells, seeds, strict=True)
