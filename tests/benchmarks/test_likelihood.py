@@ -239,6 +239,17 @@ def test_an_answer_without_choices_is_set_apart_once(tmp_path, text, target, req
     assert example.requests(Prompt(**prompt)) == [request_]
 
 
+def test_bits_per_byte_count_a_joining_space_on_either_side(tmp_path):
+    (tmp_path / "own.csv").write_text("q,y\nCapital,Rome\n")
+    own = {"test": "own.csv", "doc_to_target": "y"}
+    tasks = {"bare": own | {"doc_to_text": "{{q}}:"}, "spaced": own | {"doc_to_text": "{{q}}: "}}
+    project = project_with(tmp_path, custom_tasks=tasks)
+    project.run()
+    rows = makelm.load_results(project.workdir).examples("asked")
+    expected = -rows.loglikelihoods[0][0] / math.log(2) / len(" Rome")
+    assert list(rows.bits_per_byte) == pytest.approx([expected, expected])
+
+
 def test_a_continuation_longer_than_the_window_has_every_token_scored_once(tmp_path):
     scorer = load_scorer(Path(tiny_model(tmp_path / "model", "gpt2")), None, 6)
     torch.nn.init.zeros_(scorer.model.get_output_embeddings().weight)

@@ -40,6 +40,12 @@ class Pass:
         return len(self.ids) + sum(map(len, self.branches))
 
 
+def at_last_word(context: str, continuation: str) -> tuple[str, str]:
+    """White space at the context's end is scored with the continuation, whose token it begins."""
+    bare = context.rstrip()
+    return bare, context[len(bare) :] + continuation
+
+
 def encode(
     tokenizer: Any, pairs: Sequence[tuple[str, str]], *, apart: bool = False
 ) -> list[Request]:
@@ -47,8 +53,7 @@ def encode(
 
     With `apart` it is tokenized alone, for a decoder of its own.
     """
-    # White space at the context's end belongs to the continuation's first token.
-    split = [(bare := text.rstrip(), text[len(bare) :] + rest) for text, rest in pairs]
+    split = [at_last_word(*pair) for pair in pairs]
     contexts = list(dict.fromkeys(context for context, _ in split))
     known = dict(zip(contexts, _tokenize(tokenizer, contexts), strict=True))
     wholes = _tokenize(tokenizer, [rest if apart else context + rest for context, rest in split])

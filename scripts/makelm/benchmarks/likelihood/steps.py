@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from makelm.benchmarks.likelihood.examples import Example, load_examples
-from makelm.benchmarks.likelihood.passes import Pass
+from makelm.benchmarks.likelihood.passes import Pass, at_last_word
 from makelm.benchmarks.likelihood.scorers import MaskedScorer, Scorer, load_scorer
 from makelm.benchmarks.likelihood.settings import Prompt, Scoring
 from makelm.benchmarks.likelihood.spec import SPEC
@@ -133,7 +133,7 @@ def judge(
         for total, choice in zip(sums, example.choices, strict=True)
     ]
     has_choices = len(sums) > 1
-    num_bytes = max(1, len(requests[right][1].encode()))
+    num_bytes = max(1, len(at_last_word(*requests[right])[1].encode()))
     return {
         "label": right,
         "prediction": sums.index(max(sums)),
