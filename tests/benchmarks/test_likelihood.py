@@ -18,6 +18,7 @@ from support.studies import Project, tiny_bert
 
 import makelm
 from makelm.benchmarks.likelihood.examples import load_examples
+from makelm.benchmarks.likelihood.passes import encode
 from makelm.benchmarks.likelihood.scorers import load_scorer
 from makelm.benchmarks.likelihood.settings import Prompt
 from makelm.benchmarks.likelihood.steps import answer
@@ -248,6 +249,23 @@ def test_bits_per_byte_count_a_joining_space_on_either_side(tmp_path):
     rows = makelm.load_results(project.workdir).examples("asked")
     expected = -rows.loglikelihoods[0][0] / math.log(2) / len(" Rome")
     assert list(rows.bits_per_byte) == pytest.approx([expected, expected])
+
+
+@pytest.mark.parametrize("kind", ["sentencepiece", "wordpiece"])
+def test_a_choice_that_would_merge_with_its_context_begins_no_new_word(kind):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    if kind == "sentencepiece":
+        pieces, expected = ["<unk>", "▁cat", "▁cats", "▁s", "▁", "0", "s"], "s"
+        backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0))
+        backend.pre_tokenizer = pre_tokenizers.Metaspace()
+    else:
+        pieces, expected = ["[UNK]", "cat", "cats", "s", "0", "##s"], "##s"
+        backend = Tokenizer(models.WordPiece({piece: n for n, piece in enumerate(pieces)}))
+        backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    (request,) = encode(PreTrainedTokenizerFast(tokenizer_object=backend), [("cat", "s")])
+    assert [pieces[one] for one in request.continuation] == [expected]
 
 
 def test_a_continuation_longer_than_the_window_has_every_token_scored_once(tmp_path):

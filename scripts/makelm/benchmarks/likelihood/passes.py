@@ -65,11 +65,21 @@ def encode(
         elif whole[: len(before)] == before:
             ids = whole[len(before) :]
         else:  # A token spans the boundary, and cutting by count would score another text.
-            (ids,) = _tokenize(tokenizer, [rest])
+            ids = _within_word(tokenizer, rest)
         if not ids and tokenizer.unk_token_id is None:
             raise UserError(f"the tokenizer makes no token of {quoted(rest)}. Remove that row.")
         requests.append(Request(before, ids or [tokenizer.unk_token_id]))
     return requests
+
+
+def _within_word(tokenizer: Any, text: str) -> Ids:
+    """Its tokens after a character that it doesn't merge with. Given it alone, SentencePiece and
+    WordPiece would begin a new word."""
+    for anchor in ("0", "q"):
+        before, whole = _tokenize(tokenizer, [anchor, anchor + text])
+        if whole[: len(before)] == before and len(whole) > len(before):
+            return whole[len(before) :]
+    return _tokenize(tokenizer, [text])[0]
 
 
 def _tokenize(tokenizer: Any, texts: list[str]) -> list[Ids]:
