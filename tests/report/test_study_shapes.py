@@ -211,3 +211,20 @@ def test_a_continued_run_is_paired_with_the_model_that_it_continues(tmp_path):
     entries = {"gpt": tiny_gpt(seeds=[0, 1, 2]), "more": CONTINUED}
     results, _ = concluded(tmp_path, make_up, {"baseline": {"entry": "gpt"}}, pretrain=entries)
     assert list(results.comparisons["more"].p) == pytest.approx([ttest_rel(after, before).pvalue])
+
+
+def two_entries(folder, old, new):
+    """The new one's loss is lower by about 0.2 on every seed, and later seeds are worse."""
+
+    def make_up(run):
+        seed = run.seeds["pretrain_seed"]
+        return held_out(3 + seed / 10 - (0.2 + seed / 1000) * (run.entry == "new"))
+
+    entries = {"old": tiny_bert(**old), "new": tiny_bert(**new, steps=7)}
+    results, _ = concluded(folder, make_up, {"baseline": {"entry": "old"}}, pretrain=entries)
+    return results.comparisons["new"]
+
+
+def test_a_level_meets_its_equal_however_the_number_is_written(tmp_path):
+    old, new = ({"matrix": {"weight_decay": [zero, 0.1]}} for zero in (0, 0.0))
+    assert list(two_entries(tmp_path, old, new).weight_decay) == [0, 0.1]

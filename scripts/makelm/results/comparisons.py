@@ -96,7 +96,7 @@ def _pairs(
     by_axes = defaultdict(list)
     for base in bases:
         by_axes[tuple(axis for axis in base.labels if axis not in named)].append(base)
-    indexes: dict[tuple[tuple[str, ...], ...], dict[str, list[Row]]] = {}
+    indexes: dict[tuple[tuple[str, ...], ...], dict[tuple[object, ...], list[Row]]] = {}
     own = set(bases)
     for row in (row for row in built.rows if row not in own):
         for axes, candidates in by_axes.items():
@@ -108,8 +108,8 @@ def _pairs(
             yield from ((row, base) for base in indexes[axes, shared][_levels(row, shared)])
 
 
-def _levels(row: Row, axes: Sequence[str]) -> str:
-    return repr([row.labels[axis] for axis in axes])
+def _levels(row: Row, axes: Sequence[str]) -> tuple[object, ...]:
+    return tuple(row.labels[axis] for axis in axes)
 
 
 def _estimate(comparison: Comparison, bootstrap: "_Bootstrap") -> None:
