@@ -353,6 +353,15 @@ def test_an_answer_is_a_text_a_letter_or_a_position(tmp_path, written):
     assert [(one.id, one.answer) for one in own_examples(tmp_path, text)] == [("7", 0), ("8", 1)]
 
 
+@pytest.mark.parametrize("choices", [["True", "False"], ["yes", "no"]])
+def test_true_is_never_taken_for_the_choice_that_says_no(tmp_path, choices):
+    rows = '{"q": "Is ice cold?", "y": true}\n{"q": "Is it hot?", "y": false}\n'
+    examples = own_examples(tmp_path, rows, "own.jsonl", doc_to_choice=choices[::-1])
+    assert [one.choices[one.answer] for one in examples] == choices
+    with pytest.raises(UserError, match="line 1: true would mean the second choice"):
+        own_examples(tmp_path, rows, "own.jsonl", doc_to_choice=choices)
+
+
 def test_a_title_above_the_header_or_bare_carriage_returns_lose_no_row(tmp_path):
     titled = own_examples(tmp_path, "My quiz,,,\nq,a,b,y\nOne?,c,d,c\nTwo?,e,f,f\n")
     lines = (json.dumps(dict(zip("qaby", row, strict=True))) for row in ("1cdc", "2eff"))

@@ -19,6 +19,7 @@ from makelm.errors import UserError, name_some, suggest
 from makelm.spelling import quoted
 
 _PUBLISHERS_IDS = ("ind", "qID", "pairID")
+_AFFIRMS = re.compile(r"\s*(true|yes)\b", re.IGNORECASE)
 _ONE_EXPRESSION = re.compile(r"\{\{((?:(?!\}\}|\{\{).)*)\}\}", re.DOTALL)
 
 
@@ -164,6 +165,12 @@ class _Filler:
 def _positions(rows: Sequence[Row], answers: list[Any], choices: list[list[str]]) -> list[int]:
     """All answers are read in one way. Row by row, "1" would be now a text and now a position."""
     pairs = list(zip(answers, choices, strict=True))
+    for row, (answer, own) in zip(rows, pairs, strict=True):
+        if isinstance(answer, bool) and _AFFIRMS.match(own[0]):
+            raise UserError(
+                f"{row.place}: true would mean the second choice, and false {quoted(own[0])}. "
+                "List the choice for false first."
+            )
     readings = [[read(*pair) for pair in pairs] for read in (_by_position, _by_text, _by_letter)]
     whole = [one for one in readings if None not in one]
     if not whole:
