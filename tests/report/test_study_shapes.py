@@ -228,3 +228,10 @@ def two_entries(folder, old, new):
 def test_a_level_meets_its_equal_however_the_number_is_written(tmp_path):
     old, new = ({"matrix": {"weight_decay": [zero, 0.1]}} for zero in (0, 0.0))
     assert list(two_entries(tmp_path, old, new).weight_decay) == [0, 0.1]
+
+
+def test_a_difference_that_leaves_out_seeds_without_a_partner_says_so(tmp_path):
+    rows = two_entries(tmp_path, {"seeds": [0, 1, 2]}, {"seeds": list(range(10))})
+    (row,) = rows.to_dict("records")
+    assert row["mean"] > 3.1 and row["difference"] == pytest.approx(-0.201)
+    assert row["difference_remarks"] == "shared seeds only"

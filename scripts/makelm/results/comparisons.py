@@ -133,6 +133,8 @@ def _estimate(comparison: Comparison, bootstrap: "_Bootstrap") -> None:
     counts = [len(own) for each, own in zip(cells, seeds, strict=True) if each.replicate]
     comparison.seeds = " vs ".join(map(str, counts[:1] if paired or counts == [1, 1] else counts))
     remarks += [f"{count} {reason}" for reason, count in (cell.lost + base.lost).items()]
+    if not remarks and paired and cell.values.keys() != base.values.keys():
+        remarks.append("shared seeds only")
     if cell.is_constant or base.is_constant:
         remarks.append("constant predictions")
     if 1 in counts:
