@@ -337,6 +337,26 @@ def test_models_and_shots_are_compared_by_example_and_corpora_searched(tmp_path)
     assert [one.index(max(one)) for one in rows.probabilities] == list(rows.prediction)
 
 
+def test_a_short_question_is_found_without_the_words_of_its_prompt(tmp_path):
+    (tmp_path / "own.csv").write_text(
+        "q,a,b,y\nWho wrote the old river song?,a,b,a\nWho is it?,a,b,a"
+    )
+    own = {"own": OWN | {"doc_to_text": "Question: {{q}}\nAnswer:"}}
+    project = project_with(tmp_path, tasks=["own", "hellaswag"], custom_tasks=own, dataset="tasks")
+    caption = {"ctx_a": "A crowd is cheering in front of a stage.", "ctx_b": "dancers"}
+    row = caption | {"activity_label": "Cheerleading", "endings": ["bow.", "melt."], "label": 0}
+    write_rows(tmp_path / "tasks/hellaswag/hellaswag_val.jsonl", [row])
+    leaks = ["So who wrote the old river song? Ann.", f"{caption['ctx_a']} Dancers bow."]
+    project.corpus.write_text("\n\n".join(leaks))
+    project.study["evaluate"]["leaks"] = {"benchmark": "contamination", "corpus": "text"}
+    project.run()
+    found = {
+        (one["task"], one["metric"]): float(one["value"]) for one in project.rows(entry="leaks")
+    }
+    assert found["hellaswag", "contaminated"] == 100
+    assert (found["own", "contaminated"], found["own", "too_short"]) == (50, 50)
+
+
 def test_shots_follow_their_seed_and_not_the_number_of_examples(tmp_path):
     def openings(**entry):
         found = prepared(project_with(tmp_path, tasks="piqa", shots=2, **entry))["piqa"]

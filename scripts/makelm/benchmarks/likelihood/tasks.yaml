@@ -9,6 +9,7 @@ hellaswag:
       {{(activity_label ~ ': ' ~ ctx_a ~ ' ' ~ (ctx_b|default('')).capitalize())|without_tags}}
     doc_to_choice: "{{endings|map('without_tags')|list}}"
     doc_to_target: label
+    doc_to_decontamination_query: "{{(ctx_a ~ ' ' ~ ctx_b|default(''))|without_tags}}"
 piqa:
   title: PIQA
   repo: baber/piqa

@@ -9,6 +9,7 @@ from string import ascii_uppercase
 from typing import Any
 
 import jinja2
+from jinja2 import meta
 from jinja2.sandbox import SandboxedEnvironment
 
 from makelm.benchmarks.likelihood.examples import Example
@@ -76,6 +77,11 @@ def compiled(template: str) -> Callable[[dict[str, Any]], Any]:
         raise UserError(f"this is no Jinja template: {error.message}. Fix it.") from None
 
 
+@functools.cache
+def _variables(template: str) -> set[str]:
+    return meta.find_undeclared_variables(_JINJA.parse(template))
+
+
 def make_examples(rows: Sequence[Row], prompt: Prompt, *, trusted: bool) -> list[Example]:
     """`trusted` rows are a built-in task's on the hub, whose empty texts nobody can mend."""
     if not trusted:  # A CSV file has no other way to lack a value.
@@ -92,7 +98,7 @@ def make_examples(rows: Sequence[Row], prompt: Prompt, *, trusted: bool) -> list
         row, text = filler.row, filler.text("doc_to_text")
         if prompt.doc_to_text and not text.strip() and not trusted:
             raise UserError(f"{row.place}: the question is empty. Fill it in, or remove the row.")
-        query = text or own[answer]
+        query = filler.bare_question() or text or own[answer]
         if prompt.doc_to_decontamination_query:
             query = filler.text("doc_to_decontamination_query")
         opening = filler.text("description")
@@ -126,6 +132,12 @@ class _Filler:
 
     def text(self, field: str) -> str:
         return self._as_text(field, self.value(field))
+
+    def bare_question(self) -> str | None:
+        """The one column that the question is made of. No corpus has the prompt's words by it."""
+        values = (self.row.fields.get(name) for name in _variables(self._prompt.doc_to_text))
+        given = [value for value in values if value is not None]
+        return given[0] if len(given) == 1 and isinstance(given[0], str) else None
 
     def choices(self, may_be_empty: bool) -> list[str]:
         field, written = "doc_to_choice", self._prompt.doc_to_choice
