@@ -367,6 +367,13 @@ def test_shots_follow_their_seed_and_not_the_number_of_examples(tmp_path):
         prepared(project_with(tmp_path, tasks="piqa", shots=6))
 
 
+def test_no_shot_has_the_answer_to_its_question(tmp_path):
+    rows = "q,a,b,y\nOne?,c,d,c\nOne?,d,c,c\nOne?,e,c,c\nTwo?,f,g,g\n"
+    (tmp_path / "own.csv").write_text(rows)
+    examples = prepared(project_with(tmp_path, custom_tasks={"own": OWN}, shots=1))["own"]
+    assert [one.opening for one in examples] == [*["Two? g\n\n"] * 3, "One? c\n\n"]
+
+
 @pytest.mark.parametrize("written", [("cat", "dog"), ("A", "B"), ("0", "1")])
 def test_an_answer_is_a_text_a_letter_or_a_position(tmp_path, written):
     text = "id,q,a,b,y\n7,One?,cat,cow,{}\n8,Two?,hen,dog,{}\n".format(*written)

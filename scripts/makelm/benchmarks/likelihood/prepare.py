@@ -93,9 +93,7 @@ def _with_shots(
     for example in examples:
 
         def others(candidates: list[Example], example: Example = example) -> list[Example]:
-            """A copy of the question would give its answer away."""
-            asked = (example.text, example.choices)
-            return [one for one in candidates if (one.text, one.choices) != asked][:shots]
+            return [one for one in candidates if not _gives_away(one, example)][:shots]
 
         drawn = others(pool if seed is None else rng.sample(pool, min(shots + 1, len(pool))))
         if len(drawn) < shots and seed is not None:
@@ -105,6 +103,12 @@ def _with_shots(
             raise UserError(f"{whose} has only {len(drawn)} rows for shots. Lower 'shots'.")
         solved = "".join(one.as_shot(prompt) for one in drawn)
         yield replace(example, opening=example.opening + solved)
+
+
+def _gives_away(shot: Example, asked: Example) -> bool:
+    """A copy of the question does, also with its choices reordered or with other wrong ones."""
+    is_alike = shot.choices[shot.answer] == asked.choices[asked.answer]
+    return shot.text == asked.text and (is_alike or shot.choices == asked.choices)
 
 
 def _sizes(examples: list[Example], prompt: Prompt) -> dict[str, int]:
