@@ -4,12 +4,15 @@ import os
 from contextlib import chdir
 
 import pytest
+import torch
 from support.hub_server import HubServer, parquet_bytes
-from support.instructions import tiny_model
+from support.instructions import tiny_model, tiny_tokenizer
 from support.questions import hub_rows, write_harness_tasks
 from support.studies import Project
+from transformers import AutoModelForCausalLM
 
 import makelm
+from makelm.data.tokenizers.loading import load_tokenizer
 from makelm.errors import UserError
 
 TASKS = ["own_piqa", "own_lambada", "own_text", "own_answers"]
@@ -55,6 +58,21 @@ def test_the_table_has_the_harnesss_own_scores(tmp_path, kind):
     sums = [ll for one in found["samples"]["own_piqa"] for ll, _ in one["filtered_resps"]]
     rows = results.examples("asked", task="own_piqa")
     assert rows.loglikelihoods.sum() == pytest.approx(sums, abs=1e-4)
+
+
+def test_a_model_pretrained_here_reads_a_text_after_what_ended_its_documents(tmp_path):
+    project = project_with(tmp_path, tasks="own_text")
+    tiny_model(tmp_path / "model", "gpt2", training_sequence_length=64, initializer_range=0.3)
+    tokenizer = tiny_tokenizer()
+    tokenizer.sep_token = "<pad>"  # Beside another eos_token.
+    tokenizer.save_pretrained(tmp_path / "model")
+    project.run()
+    text = hub_rows("lambada_openai", "test")[0]["text"]
+    end = load_tokenizer(tmp_path / "model").end_of_document_id
+    ids = torch.tensor([[end, *tokenizer.encode(text)]])
+    loss = AutoModelForCausalLM.from_pretrained(tmp_path / "model")(ids, labels=ids).loss.item()
+    found = makelm.load_results(project.workdir).examples("asked").loglikelihoods[0]
+    assert found == pytest.approx([-loss * (ids.numel() - 1)], abs=1e-3)
 
 
 def test_the_harnesss_version_and_the_task_files_enter_the_key(tmp_path, monkeypatch):

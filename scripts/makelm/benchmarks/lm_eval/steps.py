@@ -105,6 +105,9 @@ def _wrapped(loaded: TextModel, engine: Engine, settings: LmEval) -> Any:
     from lm_eval.models.huggingface import HFLM
 
     trained_length = getattr(loaded.model.config, TRAINED_LENGTH, None)
+    # Our own pretraining never shows a model the start token: a text follows the last one's end.
+    end = loaded.tokenizer.sep_token_id
+    end = loaded.tokenizer.eos_token_id if end is None else end
     # It ties the weights again, which would replace an output layer that was saved apart.
     with overridden(loaded.model, "tie_weights", lambda: None):
         model = HFLM(
@@ -113,9 +116,8 @@ def _wrapped(loaded: TextModel, engine: Engine, settings: LmEval) -> Any:
             tokenizer=loaded.tokenizer,
             batch_size=settings.batch_size,
             max_length=settings.max_length or trained_length,
-            # Our own pretraining never shows a model the start token.
             add_bos_token=False if trained_length else None,
-            prefix_token_id=loaded.codec.end_id if trained_length else None,
+            prefix_token_id=end if trained_length else None,
             mixed_precision_dtype=None if engine.precision == "fp32" else DTYPES[engine.precision],
         )
     for kind in _REQUESTS:
