@@ -117,7 +117,8 @@ def ladder(folder, steps, gain=2.0, **scaling):
 
 def test_the_report_states_the_compute_saved(tmp_path):
     project, text = ladder(tmp_path, [100, 400, 1600], predict={"parameters": 1e8, "tokens": 2e9})
-    assert "with 2.00 times less compute than optimizer=adamw at 1.64M parameters" in text
+    assert "with 2.00 times less compute than optimizer=adamw" in text
+    assert "over 3 sizes: 2.00 at the smallest, and 2.00 at the largest, of 1.64M parameters" in text
     summary = (project.workdir / "results" / "summary.txt").read_text()
     claim = "muon needs 2.00 times less compute than adamw for the same held-out loss (one seed)."
     assert summary.startswith(claim)
@@ -155,7 +156,7 @@ def test_noisy_runs_give_no_best_split(noise, is_settled):
 
 
 def flat_ladder(losses):
-    """The sizes, with their FLOPs per token, and the budgets of recipes/ladder-laptop.yaml."""
+    """The sizes of recipes/ladder-laptop.yaml, with their FLOPs per token."""
     sizes = {309568: 1118208, 926592: 4177920, 2115264: 10764288}
     runs = zip(product(sizes, [125952, 250880, 500736]), losses, strict=True)
     points = [Point(n, d, sizes[n] * d, loss, {0: loss}) for (n, d), loss in runs]
@@ -169,21 +170,15 @@ def test_a_size_that_reached_the_loss_counts_though_larger_ones_did_no_better():
     assert 2 < compute_saved(arm, base).factor[0] < 4
 
 
-def test_a_law_that_a_cheap_run_refutes_gives_no_factor():
-    base, arm = (simulated(np.random.default_rng(0), gain, 0.001) for gain in (1, 1.5))
-    first = next(point for point in base.points if point.parameters == SIZES[-1])
-    points = [replace(p, loss=base.points[-1].loss) if p is first else p for p in base.points]
-    assert "far sooner" in compute_saved(arm, Arm({}, "", points)).reason
-
-
-def test_a_law_that_is_far_ahead_of_a_size_s_runs_gives_no_factor():
-    runs = list(product((*SIZES, 6.4e6), 1e6 * 3.0 ** np.arange(4)))
-    base, arm = (simulated(np.random.default_rng(0), g, 0.001, runs=runs) for g in (1, 8))
-    # The largest size gets no further at its third budget than at its second.
-    second, third = [point for point in arm.points if point.parameters == 6.4e6][1:3]
-    stalled = [replace(p, loss=second.loss) if p is third else p for p in arm.points]
-    assert compute_saved(arm, base).factor[0] == pytest.approx(8, rel=0.05)
-    assert "far later" in compute_saved(Arm({}, "", stalled), base).reason
+def test_a_saving_that_shrinks_with_size_is_read_off_each_size_s_runs():
+    gains = dict(zip(SIZES, (3, 2, 1.1), strict=True))
+    base = simulated(np.random.default_rng(0), 1, 0)
+    points = [
+        replace(p, loss=true_loss(p.parameters, p.tokens, gains[p.parameters])) for p in base.points
+    ]
+    saving = compute_saved(Arm({}, "", points), base)
+    assert [one.factor[0] for one in saving.by_size] == pytest.approx([3, 2, 1.1], rel=0.03)
+    assert saving.factor[0] == pytest.approx((3 * 2 * 1.1) ** (1 / 3), rel=0.03)
 
 
 @pytest.mark.parametrize("gain", [0.5, 1.5, 2, 3])
@@ -226,7 +221,7 @@ def test_a_model_with_more_parameters_for_its_flops_is_held_against_its_like_in_
     sparse = Arm({}, "", [replace(p, parameters=4 * p.parameters) for p in arm.points])
     saving = compute_saved(sparse, base)
     assert saving.factor[0] == pytest.approx(2, rel=0.02)
-    assert saving.sizes == (4 * SIZES[-1], SIZES[-1])
+    assert [one.parameters for one in saving.by_size] == [(4 * n, n) for n in SIZES]
 
 
 def test_arms_whose_losses_never_meet_get_no_factor():

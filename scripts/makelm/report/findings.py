@@ -99,7 +99,7 @@ def _headline(differences: Sequence[Difference], savings: Sequence[ComputeSaved]
     if claims:
         return "; ".join(claims) + "."
     if len(savings) == 1 and savings[0].saving.factor:
-        return f"No sure winner: {_saving_claim(savings[0])} by the fit, which may be luck."
+        return f"No sure winner: {_saving_claim(savings[0])}, which may be luck."
     return _without_a_winner(differences)
 
 
@@ -198,8 +198,7 @@ def _on_saving(one: ComputeSaved) -> Sentence:
         return Sentence("open", lead, f"{saving.reason}.")
     (_, low, high), _ = times_less(saving.factor)
     rest = (
-        f"to reach a {one.score} of {one.column.format(saving.loss)}{describe_sizes(saving)}, "
-        f"by the fitted laws ({describe_interval(low, high)}). "
+        f"({describe_interval(low, high)}), {describe_sizes(saving, one.score, one.column)}. "
         "It counts the model's FLOPs, not the optimizer's."
     )
     if one.has_one_seed:

@@ -10,7 +10,7 @@ from makelm.results.cells import Column
 from makelm.results.conditions import Note
 from makelm.results.ladders import Arm
 from makelm.results.laws import Interval, interval
-from makelm.results.savings import Saving
+from makelm.results.savings import Saving, SavingAtSize
 from makelm.results.scaling import Prediction, ScalingResults
 from makelm.units import format_count
 
@@ -23,6 +23,10 @@ _METHOD = (
     "that the law has the right form."
 )
 _CHECK = "Left out: the largest run's score as a fit to the others predicts it, and its error."
+_BY_SIZE = (
+    "At each size, the baseline's FLOPs over the arm's, at the lowest score that both reach. A "
+    "size at which their scores never meet is left out."
+)
 _TOO_FEW = "too few runs: a law needs 5 that improve with compute"
 
 
@@ -37,6 +41,27 @@ def scaling_tables(entry: str, scaling: ScalingResults) -> Iterator[Parts]:
     headings = ["arm", "runs", "E", "alpha", "beta", "left out"]
     lines = [[arm.name, str(len(arm.points)), *_figures(arm)] for arm in scaling.arms]
     yield f"{entry}: scaling of {column.heading}", headings, lines, 1, notes
+    lines = [
+        [
+            saving.arm.name,
+            saving.baseline.name,
+            _parameters(one),
+            column.format(one.loss),
+            _bracketed(one.factor, "{:.2f}".format),
+        ]
+        for saving in scaling.savings
+        for one in saving.by_size
+        if len(saving.by_size) > 1
+    ]
+    if lines:
+        headings = ["arm", "baseline", "parameters", column.heading, "times less compute"]
+        yield (
+            f"{entry}: compute saved at equal {column.heading}",
+            headings,
+            lines,
+            3,
+            [Note(_BY_SIZE)],
+        )
     lines = [
         [
             one.arm.name,
@@ -58,16 +83,30 @@ def describe_saving(saving: Saving, scaling: ScalingResults) -> str:
         return f"The compute that {arm} saves against {base} can't be told: {saving.reason}."
     (factor, low, high), way = times_less(saving.factor)
     doubt = " That can't be told from no difference." * (low <= 1 <= high)
+    where = describe_sizes(saving, scaling.column.heading, scaling.column)
     return (
-        f"{arm} reaches a {scaling.column.heading} of {scaling.column.format(saving.loss)} with "
-        f"{factor:.2f} times {way} compute than {base}{describe_sizes(saving)} "
-        f"({describe_interval(low, high)}).{doubt}"
+        f"{arm} gets as far with {factor:.2f} times {way} compute than {base} "
+        f"({describe_interval(low, high)}), {where}.{doubt}"
     )
 
 
-def describe_sizes(saving: Saving) -> str:
-    sizes = dict.fromkeys(map(format_count, saving.sizes or ()))
-    return f" at {' against '.join(sizes)} parameters" if sizes else ""
+def describe_sizes(saving: Saving, score: str, column: Column) -> str:
+    """Where the saving was measured, with its ends in the same direction as the whole."""
+    assert saving.factor
+    if len(saving.by_size) == 1:
+        (only,) = saving.by_size
+        size = f" and {_parameters(only)} parameters" if only.parameters else ""
+        return f"at a {score} of {column.format(only.loss)}{size}"
+    power = 1 if saving.factor[0] >= 1 else -1
+    first, *_, last = (f"{one.factor[0] ** power:.2f}" for one in saving.by_size)
+    return (
+        f"on average over {len(saving.by_size)} sizes: {first} at the smallest, and {last} at the "
+        f"largest, of {_parameters(saving.by_size[-1])} parameters"
+    )
+
+
+def _parameters(one: SavingAtSize) -> str:
+    return " against ".join(dict.fromkeys(map(format_count, one.parameters or ())))
 
 
 def describe_law(arm: Arm) -> str:

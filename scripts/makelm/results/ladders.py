@@ -51,7 +51,8 @@ class Arm:
         if len(self.fitted) < 3 + _SPARE_POINTS:
             return None
         variables, losses = self.variables(self.fitted), [point.loss for point in self.fitted]
-        return fit_law(variables, losses, seed=self.seed, shifts=self._seed_shifts())
+        shifts = 0.0 if self._seed_noise is None else self._seed_noise.mean(1)
+        return fit_law(variables, losses, seed=self.seed, shifts=shifts)
 
     @cached_property
     def fitted(self) -> list[Point]:
@@ -79,12 +80,32 @@ class Arm:
         largest = max(self.points, key=lambda point: point.parameters)
         return largest.flops / largest.parameters / largest.tokens
 
-    def _seed_shifts(self) -> Array:
+    @cached_property
+    def residuals(self) -> Array:
+        """Of each fitted run's log loss about the law."""
+        assert self.law
+        by_law = self.law.predict(self.variables(self.fitted))[0]
+        return np.asarray(np.log([point.loss for point in self.fitted] / by_law))
+
+    @cached_property
+    def noise(self) -> Array:
+        """(refits, fitted runs): errors in log loss. With one seed, all that the law leaves
+        unexplained counts as noise."""
+        if self._seed_noise is not None:
+            return self._seed_noise
+        assert self.law
+        random, count = np.random.default_rng([self.seed, 1]), len(self.fitted)
+        freedom = random.chisquare(count - self.law.rows.shape[1], (NUM_REFITS, 1))
+        spread = np.sqrt((self.residuals**2).sum() / freedom)
+        return np.asarray(spread * random.standard_normal((NUM_REFITS, count)))
+
+    @cached_property
+    def _seed_noise(self) -> Array | None:
         """A seed's luck is shared by its runs, and by other arms, which draw the same numbers."""
         seeds = sorted(set.intersection(*(set(point.by_seed) for point in self.fitted)))
         if (count := len(seeds)) < 2:
-            return np.zeros(1)
-        luck = np.log([[point.by_seed[seed] for seed in seeds] for point in self.fitted]).mean(0)
+            return None
+        logs = np.log([[point.by_seed[seed] for point in self.fitted] for seed in seeds])
         random = np.random.default_rng(seeds)
-        normal = random.standard_normal((NUM_REFITS, count)) @ (luck - luck.mean())
-        return np.asarray(normal / np.sqrt(count * random.chisquare(count - 1, NUM_REFITS)))
+        normal = random.standard_normal((NUM_REFITS, count)) @ (logs - logs.mean(0))
+        return np.asarray(normal / np.sqrt(count * random.chisquare(count - 1, (NUM_REFITS, 1))))

@@ -58,14 +58,6 @@ class Law:
         """From (points, terms) to (rows, points)."""
         return np.asarray(_terms(self.rows, np.log(variables) - self.centres).sum(2))
 
-    def last_needed(self, others: ArrayLike, loss: float) -> Array:
-        """(rows, points): the last variable at which each point of the others reaches `loss`."""
-        fixed = np.column_stack([others, np.ones(len(np.asarray(others)))])
-        room = loss - _terms(self.rows, np.log(fixed) - self.centres)[..., :-1].sum(2)
-        with np.errstate(all="ignore"):
-            needed = (self.factors[:, -1:] / room) ** (1 / self.exponents[:, -1:])
-        return np.where(room > 0, needed, np.inf)
-
     def best_parameters(self, product_: float) -> Array:
         """For a law of parameters and tokens, given what the two multiply to."""
         (a, b), (alpha, beta) = self.factors.T, self.exponents.T

@@ -5,7 +5,6 @@ and the other would need a large one only because its small runs had ended. On a
 tokens, a true factor of 2 then reads as 8.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -15,24 +14,32 @@ from makelm.planning.runs import Labels, is_baseline
 from makelm.results.ladders import SCALE_STEP, Arm, Point
 from makelm.results.laws import Array, Interval, interval
 
-# A law that is off by this factor from the compute that the runs took says nothing of savings.
-_WORST_MISFIT = 2
+# In log FLOPs: how far beyond the runs an interval's end is looked for.
+_BEYOND = np.log(100)
+_GRID_POINTS = 1000
+
+
+@dataclass(frozen=True)
+class SavingAtSize:
+    parameters: tuple[float, float] | None
+    """The arm's and the baseline's. None where size grows along with the tokens."""
+    loss: float
+    """The lowest that both reach."""
+    factor: Interval
 
 
 @dataclass(frozen=True)
 class Saving:
     arm: Arm
     baseline: Arm
-    loss: float = math.nan
-    """The lowest that both reach at one size."""
     factor: Interval | None = None
-    """The baseline's compute over the arm's."""
+    """The baseline's compute over the arm's: the geometric mean over the sizes."""
+    by_size: Sequence[SavingAtSize] = ()
+    """From small to large."""
     reason: str = ""
     """Why there is no factor."""
     p: float = 1.0
-    """Two-sided, from the share of refits on the other side of 1."""
-    sizes: tuple[float, float] | None = None
-    """The arm's parameters and the baseline's. None where size grows along with the tokens."""
+    """Two-sided, from the share of redraws on the other side of 1."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +58,6 @@ class _Curve:
         return self.points[0].loss
 
     @property
-    def lowest_by_law(self) -> float:
-        assert self.arm.law
-        return float(self.arm.law.predict(self.arm.variables(self.points))[0].min())
-
-    @property
     def flops_per_token(self) -> float:
         return self.points[-1].flops / self.points[-1].tokens
 
@@ -71,21 +73,22 @@ class _Curve:
         smaller = [p for p in self.arm.points if SCALE_STEP * p.parameters <= last.parameters]
         return not self.size and any(last.tokens < SCALE_STEP * p.tokens for p in smaller)
 
-    def flops_to_reach(self, loss: float) -> Array:
-        """For each of the law's rows."""
-        assert self.arm.law
-        if not self.arm.has_two_terms:
-            return self.arm.law.last_needed(np.empty((1, 0)), loss)[:, 0]
-        tokens = self.arm.law.last_needed([[self.points[-1].parameters]], loss)[:, 0]
-        return tokens * self.flops_per_token
+    def log_flops_to_reach(self, loss: float) -> Array:
+        """By the runs, and then by each redraw of their noise.
 
-    def misfit(self, loss: float) -> str:
-        """How the runs refute the law's compute for this loss, if they do."""
-        flops = self.flops_to_reach(loss)[0]
-        first = next(n for n, point in enumerate(self.points) if point.loss <= loss)
-        if _WORST_MISFIT * self.points[first].flops < flops:
-            return "far sooner"
-        return "far later" if first and self.points[first - 1].flops > _WORST_MISFIT * flops else ""
+        The curve goes through the runs, and the law only bends it between them: one law for all
+        sizes can miss a size's runs by more than the arms differ.
+        """
+        arm, runs = self.arm, np.log([point.flops for point in self.points])
+        assert arm.law
+        grid = np.union1d(runs, np.linspace(runs[0] - _BEYOND, runs[-1] + _BEYOND, _GRID_POINTS))
+        size, each = self.points[-1].parameters, self.flops_per_token
+        along = [Point(size, flops / each, flops, 0, {}) for flops in np.exp(grid)]
+        by_law = np.log(arm.law.predict(arm.variables(along))[0] / loss)
+        own = [arm.fitted.index(point) for point in self.points]
+        errors = arm.residuals[own] + np.vstack([np.zeros(len(own)), arm.noise[:, own]])
+        gaps = np.minimum.accumulate([by_law + np.interp(grid, runs, one) for one in errors], 1)
+        return np.array([np.interp(0, -gap, grid) for gap in gaps])
 
 
 def savings(arms: Sequence[Arm], baseline: Labels) -> Iterator[Saving]:
@@ -112,23 +115,22 @@ def compute_saved(arm: Arm, baseline: Arm) -> Saving:
             "larger models had no more tokens than smaller ones. Run 3 sizes at 3 budgets, or let "
             "the tokens grow with the size"
         )
-    losses = {pair: loss for pair in pairs if (loss := _lowest_in_common(pair))}
-    if not losses:
+    by_size, logs = [], []
+    for own, base in pairs:
+        loss = max(own.lowest, base.lowest)
+        if loss <= min(own.highest, base.highest):
+            logs.append(base.log_flops_to_reach(loss) - own.log_flops_to_reach(loss))
+            sizes = (own.size, base.size) if own.size and base.size else None
+            by_size.append(SavingAtSize(sizes, loss, interval(np.exp(logs[-1]))))
+    if not by_size:
         ahead = min(pairs[-1], key=lambda curve: curve.lowest).arm
         return untold(
             f"size for size, even the shortest run of {ahead.name} beats all the other's. "
             "Add smaller budgets"
         )
-    (own, base), loss = min(losses.items(), key=lambda item: item[1])
-    for curve in (own, base):
-        if misfit := curve.misfit(loss):
-            return untold(f"{curve.arm.name} got there {misfit} than its law says. Tune each size")
-    with np.errstate(all="ignore"):
-        factors = base.flops_to_reach(loss) / own.flops_to_reach(loss)
-    refits = factors[1:][~np.isnan(factors[1:])]
-    p = min(1.0, 2 * float(min((refits <= 1).mean(), (refits >= 1).mean())))
-    sizes = (own.size, base.size) if own.size and base.size else None
-    return Saving(arm, baseline, loss, interval(factors), p=p, sizes=sizes)
+    factors = np.exp(np.mean(logs, 0))
+    p = min(1.0, 2 * float(min((factors[1:] <= 1).mean(), (factors[1:] >= 1).mean())))
+    return Saving(arm, baseline, interval(factors), by_size, p=p)
 
 
 def _curves(arm: Arm) -> list[_Curve]:
@@ -147,10 +149,3 @@ def _of_like_size(first: list[_Curve], second: list[_Curve]) -> list[tuple[_Curv
         for row, column in enumerate(gaps.argmin(1))
         if gaps[:, column].argmin() == row
     ]
-
-
-def _lowest_in_common(pair: Sequence[_Curve]) -> float | None:
-    """Within the runs of both, and no lower than their laws get, which a lucky run can be."""
-    lowest, highest = max(curve.lowest for curve in pair), min(curve.highest for curve in pair)
-    by_law = max(curve.lowest_by_law for curve in pair)
-    return min(max(lowest, by_law), highest) if lowest <= highest else None
