@@ -99,6 +99,16 @@ def test_intervals_hold_the_truth_nine_times_in_ten(noise):
     assert min(coverage(100, **noise).values()) >= 0.9
 
 
+@pytest.mark.studies
+def test_intervals_stay_honest_where_the_runs_hardly_fix_the_law():
+    random, held = np.random.default_rng(0), []
+    runs = list(product((2e7, 3.5e7, 6e7), (2.5e8, 5e8, 1e9)))
+    for _ in range(40):
+        found = simulated(random, 1, 0.005, runs=runs).law.coefficients
+        held.append([interval(found[k])[1] <= TRUE[k] <= interval(found[k])[2] for k in TRUE])
+    assert np.mean(held, 0).min() >= 0.9
+
+
 def ladder(folder, steps, gain=2.0, **scaling):
     matrix = {"model.hidden_size": [16, 32, 64], "steps": steps, "optimizer": ["adamw", "muon"]}
     entry = tiny_gpt(matrix=matrix)
@@ -118,7 +128,7 @@ def ladder(folder, steps, gain=2.0, **scaling):
 def test_the_report_states_the_compute_saved(tmp_path):
     project, text = ladder(tmp_path, [100, 400, 1600], predict={"parameters": 1e8, "tokens": 2e9})
     assert "with 2.00 times less compute than optimizer=adamw" in text
-    assert "over 3 sizes: 2.00 at the smallest, and 2.00 at the largest, of 1.64M parameters" in text
+    assert "3 sizes: 2.00 at the smallest, and 2.00 at the largest, of 1.64M parameters" in text
     summary = (project.workdir / "results" / "summary.txt").read_text()
     claim = "muon needs 2.00 times less compute than adamw for the same held-out loss (one seed)."
     assert summary.startswith(claim)

@@ -18,6 +18,7 @@ Interval = tuple[float, float, float]
 NUM_REFITS = 400
 _DELTA = 1e-3
 _EXPONENTS = (0.02, 3.0)
+_GRID_STEPS = 25
 # With fewer points, most resamples lack a size or a budget, so the noise is drawn anew instead.
 _POINTS_TO_RESAMPLE = 50
 
@@ -105,7 +106,13 @@ def fit_law(
         weights = np.ones((refits, count))
         redrawn = fitted + spread[:, None] * random.standard_normal((refits, count))
     redrawn += np.reshape(shifts, (-1, 1))
-    again, _ = _solve(best.repeat(refits, 0), logs, redrawn, weights, iterations=80)
+    again, costs = _solve(best.repeat(refits, 0), logs, redrawn, weights, iterations=80)
+    if count < _POINTS_TO_RESAMPLE:
+        # Few runs can put the fit at an edge, such as E = 0, that no refit from there leaves.
+        afresh, lower = _solve(
+            _starts_by_grid(logs, redrawn), logs, redrawn, weights, iterations=40
+        )
+        again = np.where((lower < costs)[:, None], afresh, again)
     return Law(np.concatenate([best, again]), centres)
 
 
@@ -113,6 +120,17 @@ def interval(values: Array) -> Interval:
     """Of a quantity that is given for each of a law's rows."""
     low, high = np.nanquantile(values[1:], [0.025, 0.975], method="nearest")
     return float(values[0]), float(min(low, values[0])), float(max(high, values[0]))
+
+
+def _starts_by_grid(logs: Array, observed: Array) -> Array:
+    """A row for each row of `observed`. Given its exponents, the law is linear in the rest."""
+    grid = np.array(list(product(np.geomspace(*_EXPONENTS, _GRID_STEPS), repeat=logs.shape[1])))
+    powers = np.insert(np.exp(-grid[:, None] * logs), 0, 1, axis=2)
+    losses = np.exp(observed).T
+    factors = (np.linalg.pinv(powers) @ losses).clip(1e-4 * losses.min())
+    best = ((powers @ factors - losses) ** 2).sum(1).argmin(0)
+    logged = np.log(factors[best, :, np.arange(len(best))])
+    return np.insert(logged, np.arange(2, logged.shape[1] + 1), grid[best], axis=1)
 
 
 def _terms(rows: Array, logs: Array) -> Array:
