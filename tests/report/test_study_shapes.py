@@ -235,3 +235,25 @@ def test_a_difference_that_leaves_out_seeds_without_a_partner_says_so(tmp_path):
     (row,) = rows.to_dict("records")
     assert row["mean"] > 3.1 and row["difference"] == pytest.approx(-0.201)
     assert row["difference_remarks"] == "shared seeds only"
+
+
+def test_the_findings_count_the_seeds_that_were_compared(tmp_path):
+    entries = {"old": tiny_bert(seeds=[0, 1, 2]), "new": tiny_bert(seeds=list(range(10)), steps=7)}
+
+    def make_up(run):
+        return held_out(3 - (run.entry == "new") * (1 + run.seeds["pretrain_seed"] / 100))
+
+    _, found = concluded(tmp_path, make_up, {"baseline": {"entry": "old"}}, pretrain=entries)
+    assert "over 3 seeds" in found.compared
+
+
+def test_a_continuation_asks_for_more_of_the_first_pretraining_s_seeds(tmp_path):
+    def make_up(run):
+        if run.entry == "gpt":
+            return held_out(3)
+        return held_out(3 - is_lamb(run) * (0.1, 0.3, -0.05)[run.seeds["start_pretrain_seed"]])
+
+    gpt = tiny_gpt(matrix=OPTIMIZERS, seeds=[0, 1, 2])
+    entries = {"gpt": gpt, "more": CONTINUED | {"seeds": [0, 1]}}
+    _, found = concluded(tmp_path, make_up, pretrain=entries)
+    assert "seeds of the first pretraining" in said(found)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from makelm.report.cautions import cautions
 from makelm.report.scaling import describe_interval, describe_law, describe_sizes, times_less
+from makelm.results.cells import Cell
 from makelm.results.entries import EntryResults
 from makelm.results.intervals import MAX_SEEDS
 from makelm.results.ladders import Arm
@@ -172,9 +173,8 @@ def _compared(entries: Sequence[EntryResults], differences: Sequence[Difference]
     groups = _by_sides(differences)
     arms, bases = (listed(names, 6) for names in zip(*groups, strict=True))
     axes = listed([axis for one in differences for axis in one.entry.baseline], _MAX_NAMED)
-    cells = [cell for one in differences for cell in one.comparison.cells if cell.replicate]
     text = f"Compared by {axes}: {arms} against {bases}"
-    if counts := sorted({len(cell.values) for cell in cells} - {0}):
+    if counts := sorted({count for one in differences for count in one.comparison.num_seeds}):
         text += f", over {f'{counts[0]} to ' * (len(counts) > 1)}{counted(counts[-1], 'seed')}"
     text += "."
     if len(groups) > 1:
@@ -245,13 +245,19 @@ def _significant(verb: str, kind: str) -> Callable[[str, str, list[Difference]],
     return say
 
 
+def _seeds_to_add(cells: Sequence[Cell]) -> str:
+    """Later stages have seeds of their own, more of which would hardly help."""
+    if any(len(cell.outcomes[0].run.seeds) > 1 for cell in cells):
+        if any((cell.replicate or "").endswith("start_pretrain_seed") for cell in cells):
+            return "seeds of the first pretraining"
+        if all(cell.replicate == "pretrain_seed" for cell in cells):
+            return "pretraining seeds"
+    return "seeds"
+
+
 def _to_settle(one: Difference) -> str:
     seeds, needs_examples = one.needs
-    # A tuning entry has seeds of its own, more of which would hardly help.
-    is_inherited = one.entry.built.table.section == "finetune" and all(
-        "pretrain" in (cell.replicate or "") for cell in one.comparison.cells
-    )
-    noun = "pretraining seeds" if is_inherited else "seeds"
+    noun = _seeds_to_add(one.comparison.cells)
     if seeds is None:
         return f"over {MAX_SEEDS} {noun}"
     if seeds > _EXACT_SEEDS:

@@ -25,8 +25,8 @@ class Comparison:
     estimate: Estimate | None = None
     means: tuple[float, ...] = ()
     """Of the row and the baseline, over the seeds that the estimate rests on."""
-    seeds: str = ""
-    """The number of pairs, or of each side's seeds as `3 vs 2`."""
+    num_seeds: Sequence[int] = ()
+    """The number of pairs, or of each side's seeds."""
     unit: str | None = None
     """What the bootstrap drew, if there was one."""
     remarks: list[str] = field(default_factory=list)
@@ -37,6 +37,10 @@ class Comparison:
     @property
     def cells(self) -> tuple[Cell, Cell]:
         return self.row.cells[self.column], self.baseline.cells[self.column]
+
+    @property
+    def seeds(self) -> str:
+        return " vs ".join(map(str, self.num_seeds))
 
     @property
     def has_same_examples(self) -> bool:
@@ -131,7 +135,7 @@ def _estimate(comparison: Comparison, bootstrap: "_Bootstrap") -> None:
         fmean(each.values[seed] for seed in own) for each, own in zip(cells, seeds, strict=True)
     )
     counts = [len(own) for each, own in zip(cells, seeds, strict=True) if each.replicate]
-    comparison.seeds = " vs ".join(map(str, counts[:1] if paired or counts == [1, 1] else counts))
+    comparison.num_seeds = counts[:1] if paired or counts == [1, 1] else counts
     remarks += [f"{count} {reason}" for reason, count in (cell.lost + base.lost).items()]
     if not remarks and paired and cell.values.keys() != base.values.keys():
         remarks.append("shared seeds only")
