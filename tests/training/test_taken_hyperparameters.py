@@ -114,6 +114,16 @@ def test_zero_is_refused_if_any_optimizer_that_may_win_needs_whole_weights(tmp_p
             {"hyperparameters_from": "small/recipe=sgd", "matrix": {"learning_rate": [1, 2]}},
             "'learning_rate' comes from 'small'",
         ),
+        (
+            {"matrix": {}, "grid": {"optimizer": ["adamw", "lamb"]}},
+            {"matrix": {"optimizer.kind": ["sgd", "adafactor"]}},
+            r"matrix\.optimizer\.kind: the grid of 'small' sets this too",
+        ),
+        (
+            {"matrix": {}, "grid": {"schedule.kind": ["cosine", "linear"]}},
+            {"matrix": {"schedule": ["constant", "wsd"]}},
+            r"matrix\.schedule: the grid of 'small' sets this too",
+        ),
     ],
 )
 def test_what_cannot_be_taken_is_refused(tmp_path, small, large, message):

@@ -193,7 +193,20 @@ def find_tuned(builder: Builder, config: Config[Any], labels: Labels) -> Tuned:
         raise error(f"{len(found)} arms of '{name}' fit {describe(labels) or 'this entry'}. {hint}")
     if not (found and found[0].selection):
         raise error(f"'{name}' selects nothing for {describe(labels) or 'it'}. Give it a 'grid'.")
+    for theirs in found[0].configs.values():
+        _require_own_arm(config, theirs)
     return found[0]
+
+
+def _require_own_arm(config: Config[Any], theirs: Config[Any]) -> None:
+    """Refuse a grid that replaces what the matrix sets, even by another name for that setting."""
+    entry, taking = config.entry, config.with_grid_of(theirs)
+    for axis in entry.matrix:
+        own = tuple(axis.by_label[repr(config.arm[axis.name])])
+        again = entry.config(type(config.settings), taking.overrides, own, config.arm, config.grid)
+        if again.settings != taking.settings:
+            message = f"the grid of '{theirs.entry.name}' sets this too. Set it in one place."
+            raise entry.document.error(axis.origin, message)
 
 
 def add_taking(
