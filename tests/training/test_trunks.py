@@ -98,6 +98,18 @@ def test_a_raised_budget_goes_on_from_the_trunk_which_gc_keeps(tmp_path, unbroke
     assert estimated_updates(project) == 16
 
 
+def test_gc_keeps_the_trunk_of_the_last_run_while_the_file_says_otherwise(tmp_path):
+    project = ladder(tmp_path, [5])
+    project.run()
+    store, gpt = Store(project.workdir), project.study["pretrain"]["gpt"]
+    gpt["learning_rate"] = 0.01
+    project.save()
+    remove_garbage(store, find_garbage(store))
+    del gpt["learning_rate"]
+    gpt["matrix"]["steps"] = [10]
+    assert count_updates(project) == 6
+
+
 def test_gc_frees_a_trunk_that_no_study_has(tmp_path):
     project = ladder(tmp_path, [5])
     project.run()

@@ -14,8 +14,10 @@ from pathlib import Path
 from makelm.files import atomic, read_json, refresh, sync, write_json
 from makelm.planning.content import checksum
 from makelm.planning.decisions import possible_forms
-from makelm.planning.steps import Step, digest_of
+from makelm.planning.step_types import step_type_named
+from makelm.planning.steps import Input, Local, Step, Stored, digest_of
 from makelm.planning.trunks import rungs_trunk_of, trunk_of
+from makelm.store.manifest import Manifest
 from makelm.store.store import Store, remove
 
 log = logging.getLogger(__name__)
@@ -32,6 +34,18 @@ def trunk_folders(store: Store, step: Step) -> list[Path]:
     """All that the step may go on from."""
     names = (find(form) for form in possible_forms(step) for find in (trunk_of, rungs_trunk_of))
     return [trunks_folder(store) / name for name in names if name]
+
+
+def step_of(manifest: Manifest) -> Step:
+    """Enough of a finished step to name its trunks."""
+    inputs: dict[str, Input] = {
+        role: Stored(had["stage"], had["key"], had.get("subpath", ""))
+        if "key" in had
+        else Local(had["path"], (), (), had["digest"], 0)
+        for role, had in manifest.inputs.items()
+    }
+    kind, settings = step_type_named(manifest.kind), manifest.settings
+    return Step(kind, manifest.key, manifest.name, "", settings, manifest.keyed_settings, inputs)
 
 
 def stored_updates(store: Store, name: str) -> set[int]:

@@ -13,11 +13,11 @@ from makelm.launch.launch import Launch
 from makelm.locks import locked, remove_dead_leases
 from makelm.planning.graph import every_step
 from makelm.planning.steps import STAGES, Local, Step, Stored
-from makelm.store.builds import KEY, RETIRED_NAME
+from makelm.store.builds import KEY, RETIRED_NAME, read_build
 from makelm.store.earlier_results import remove_dead_links
 from makelm.store.store import MANIFEST, Store, remove
 from makelm.store.studies import StudyRecord, read_record, results_folder, study_records
-from makelm.store.trunks import trunk_folders, trunks_folder
+from makelm.store.trunks import step_of, trunk_folders, trunks_folder
 from makelm.store.twins import Twins, may_have_twin
 from makelm.workdir.activity import cluster_jobs, is_running, jobs_of, launches
 
@@ -230,7 +230,7 @@ def _used_by_studies(store: Store, garbage: Garbage) -> set[str]:
     """What each study used when it last ran, and what its file asks for now."""
     used = set()
     for record in garbage.kept:
-        used |= {step.key for step in record.steps}
+        used |= {step.key for step in record.steps} | _trunks_of(store, record.steps)
         try:
             used |= used_by_steps(store, every_step(record.config, store.workdir).values())
         except UserError as error:
@@ -239,6 +239,14 @@ def _used_by_studies(store: Store, garbage: Garbage) -> set[str]:
                 f"moved, run it from its new place, then add: --forget {record.config}"
             )
     return used
+
+
+def _trunks_of(store: Store, steps: Iterable[Stored]) -> set[str]:
+    """The marks of the trunks of those that are finished."""
+    trainings = (step for step in steps if step.stage in ("pretrain", "finetune"))
+    builds = filter(None, (read_build(store.folder(step)) for step in trainings))
+    folders = (one for build in builds for one in trunk_folders(store, step_of(build.manifest)))
+    return set(map(_trunk_mark, folders))
 
 
 def _used_by_files_here(store: Store, garbage: Garbage) -> set[str]:
