@@ -110,6 +110,15 @@ def test_gc_keeps_the_trunk_of_the_last_run_while_the_file_says_otherwise(tmp_pa
     assert count_updates(project) == 6
 
 
+def test_a_snapshot_from_a_broken_cooldown_stays_off_the_trunk(tmp_path):
+    schedule = WSD | {"cooldown_fraction": 0.5}
+    project = ladder(tmp_path, [8], schedule=schedule, snapshots=[6], checkpoint_interval=99)
+    fail_after(project, 7)
+    project.run()
+    # Longer runs would carry it along, and hand it out as their own.
+    assert not list(project.workdir.glob("store/trunks/*/*/*/snapshot-6"))
+
+
 def test_gc_frees_a_trunk_that_no_study_has(tmp_path):
     project = ladder(tmp_path, [5])
     project.run()

@@ -13,6 +13,7 @@ import torch
 from makelm.config.training import Training
 from makelm.planning.decisions import RUNG
 from makelm.store.context import StepContext
+from makelm.store.store import remove
 from makelm.store.time_limits import LIMITS, Paused
 from makelm.store.trunks import add_point
 from makelm.training.checkpoints import Action, Checkpoints, Stopping
@@ -254,6 +255,9 @@ class Loop:
             self.engine.load_state(saved["engine"])
             self.state = State(**saved["loop"])
             self._note(f"continuing from the checkpoint at step {self.state.step}")
+        for updates, name in saves.items() if engine.is_rank_zero else ():
+            if updates > self.state.step:  # Left by a kill. It must not get onto the trunk.
+                remove(context.scratch / name)
 
     def _update(self) -> float:
         step, rate = self.state.step, self._rate(self.position)
