@@ -12,6 +12,7 @@ from support.studies import ROOT, Project, tiny_bert
 
 from makelm import UserError
 from makelm.launch.config_checks import check_model_configs
+from makelm.metrics.scores import read_examples
 
 PAIRS = {"benchmark": "pairs.py:MinimalPairs", "dataset": "pairs.csv", "models": "gpt"}
 PLAIN = """
@@ -25,6 +26,18 @@ class Plain(makelm.Objective):
         logits = model(input_ids=input_ids).logits
         return cross_entropy(logits.transpose(1, 2), targets, reduction="none")
 """
+LABELS = """
+import random
+import makelm, numpy
+
+class Labels(makelm.Benchmark):
+    columns = ("label",)
+    metrics = (makelm.Metric("m", higher_is_better=True, %s),)
+
+    def score(self, model, tokenizer, row):
+        drawn = random.random() + numpy.random.random()
+        return {"text": row["label"], "id_": int(row["label"]), "drawn": drawn}
+"""
 
 
 def study(folder, **sections):
@@ -35,6 +48,14 @@ def study(folder, **sections):
 def edit(path, old, new):
     assert old in path.read_text()
     path.write_text(path.read_text().replace(old, new))
+
+
+def labels_study(folder, metric):
+    (folder / "labels.py").write_text(LABELS % metric)
+    lines = (f"{number % 2},{number // 4}\n" for number in range(12))
+    (folder / "labels.csv").write_text("label,doc\n" + "".join(lines))
+    entry = {"benchmark": "labels.py:Labels", "dataset": "labels.csv", "models": "gpt"}
+    return Project(folder, pretrain={"gpt": tiny_gpt(steps=1, seeds=[0, 1])}, evaluate={"m": entry})
 
 
 def test_a_benchmark_scores_as_plain_transformers_does_and_an_edit_reruns_only_it(tmp_path):
@@ -63,6 +84,35 @@ def test_a_benchmark_scores_as_plain_transformers_does_and_an_edit_reruns_only_i
     for name in ("helper.py", "pairs.csv"):
         edit(tmp_path / name, "1", "2" if name == "helper.py" else "01")
         assert {step.kind.name for step in project.run()} == {"own_benchmark", "report"}
+
+
+def test_all_models_meet_the_same_random_numbers_and_a_group_comes_from_the_file(tmp_path):
+    project = labels_study(tmp_path, 'columns=("drawn",), group="doc"')
+    project.run()
+    first, second = (read_examples(run, "test") for run in project.workdir.glob("results/runs/m-*"))
+    assert first.get("doc") == [str(number // 4) for number in range(12)]
+    assert first["drawn"] == second["drawn"] and len(set(first["drawn"])) == 12
+
+
+@pytest.mark.parametrize(
+    ("metric", "said"),
+    [
+        ('aggregate="accuracy", columns=("text", "id_")', "line 2: .*the text '0' as 'text'"),
+        ('aggregate="f1", columns=("text", "text")', "line 2: .*the text '0' as 'text'"),
+        ('aggregate="spearmanr", columns=("id_", "text")', "line 2: .*the text '0' as 'text'"),
+        ('columns=("drawn",), group="dok"', "line 2: .*no 'dok'.*'doc'"),
+        ('aggregate="accuracy", columns=("id_", "id_"), group="doc"', "can't have a 'group'"),
+    ],
+)
+def test_a_metric_that_would_be_silently_wrong_is_refused(tmp_path, metric, said):
+    with pytest.raises(UserError, match=said):
+        check_model_configs(labels_study(tmp_path, metric).plan())
+
+
+def test_accuracy_compares_two_texts(tmp_path):
+    project = labels_study(tmp_path, 'aggregate="accuracy", columns=("text", "text")')
+    project.run()
+    assert [float(row["value"]) for row in project.rows(entry="m")] == [1, 1]
 
 
 @pytest.mark.parametrize("base", ["clm", "mlm"])

@@ -156,6 +156,11 @@ def _check_metrics(own: type[Benchmark], name: str) -> None:
             raise UserError(f"{metric.name} has the aggregate '{metric.aggregate}'. {hint}")
         if len(metric.inputs) != (count := 1 if metric.aggregate == "mean" else 2):
             raise UserError(f"'{metric.aggregate}' takes {count} 'columns'. Name {metric.name}'s.")
+        if metric.group and metric.aggregate not in ("mean", "ratio", "exp_ratio"):
+            raise UserError(
+                f"'{metric.aggregate}' is resampled by rows, so {metric.name} can't have a "
+                "'group'. Remove it, or take the 'mean' of whether each row is right."
+            )
 
 
 def _rows_input(builder: Builder, config: Config[Any]) -> tuple[Input, str | None]:

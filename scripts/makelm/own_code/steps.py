@@ -3,10 +3,12 @@
 import json
 import logging
 import math
+import random
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
@@ -14,7 +16,7 @@ from torch import Tensor
 from makelm.data.labelled.records import read_named_rows
 from makelm.data.tokenizers.loading import load_hf_tokenizer
 from makelm.errors import UserError, suggest
-from makelm.metrics.aggregates import aggregate
+from makelm.metrics.aggregates import OF_PREDICTIONS, aggregate
 from makelm.metrics.metric import Metric
 from makelm.metrics.scores import make_scores, write_examples
 from makelm.models.folders import load_model
@@ -45,7 +47,9 @@ def score(context: StepContext) -> dict[str, Any]:
     own = {}
     with torch.no_grad(), engine.kernels(), engine.autocast(), fp32_heads(engine.objective):
         for start in range(0, len(items), size)[engine.rank :: engine.num_ranks]:
-            torch.manual_seed(start)  # A benchmark that samples then repeats, on any ranks.
+            # A benchmark that samples then draws the same for every model, on any ranks.
+            for seed in (torch.manual_seed, random.seed, np.random.seed):
+                seed(start)
             own[start] = score_rows(benchmark, model, tokenizer, dict(items[start : start + size]))
     engine.record_peak_memory()
     batches = {start: batch for part in engine.gather(own) for start, batch in part.items()}
@@ -95,16 +99,31 @@ def score_rows(
     if len(given) != len(rows) or not all(isinstance(values, Mapping) for values in given):
         raise UserError(f"{name} must return one dict of values for each row.")
     needed = [column for metric in benchmark.metrics for column in metric.inputs]
+    groups = [metric.group for metric in benchmark.metrics if metric.group]
     plain = []
-    for place, values in zip(rows, given, strict=True):
-        for column in (column for column in needed if values.get(column) is None):
-            raise UserError(f"{place}: {name} gave no '{column}'. {suggest(column, values)}")
+    for (place, row), own in zip(rows.items(), given, strict=True):
+        values = {**own, **{one: row[one] for one in groups if one in row and one not in own}}
+        for column in (column for column in (*needed, *groups) if values.get(column) is None):
+            hint = suggest(column, [*values, *row] if column in groups else values)
+            raise UserError(f"{place}: {name} gave no '{column}'. {hint}")
+        _refuse_text_labels(benchmark, values, place)
         try:
             plain.append(json.loads(json.dumps(dict(values), default=_listed, allow_nan=False)))
         except (AttributeError, TypeError, ValueError):
             hint = "Return finite numbers, texts, lists or tensors."
             raise UserError(f"{place}: {name} gave {dict(values)}. {hint}") from None
     return plain
+
+
+def _refuse_text_labels(benchmark: Benchmark, values: Mapping[str, Any], place: str) -> None:
+    """A CSV file's "1" equals no class id, and would pass for a wrong prediction."""
+    for metric in (one for one in benchmark.metrics if one.aggregate in OF_PREDICTIONS):
+        texts = [column for column in metric.inputs if isinstance(values[column], str)]
+        if texts and not (metric.aggregate == "accuracy" and len(texts) == len(metric.inputs)):
+            raise UserError(
+                f"{place}: {type(benchmark).__name__} gave the text '{values[texts[0]]}' as "
+                f"'{texts[0]}'. For {metric.name}, return a class id or a number, as by int()."
+            )
 
 
 def _listed(value: Any) -> Any:
