@@ -17,7 +17,12 @@ from makelm.models.configs import describe, new_config, scale_residual_weights
 from makelm.models.folders import HfModel, load_config, load_model, save_weights
 from makelm.models.modeling_plugin import stock_ancestor
 from makelm.models.own_classes import plugin_class
-from makelm.models.probes import LARGEST_REAL_TRIAL, count_flops, logits_of, refuse_looking_ahead
+from makelm.models.probes import (
+    LARGEST_REAL_TRIAL,
+    count_flops,
+    logits_of,
+    search_for_looking_ahead,
+)
 from makelm.planning.flops import Flops
 from makelm.planning.model_checks import position_offset
 from makelm.planning.model_code import trusting
@@ -126,7 +131,7 @@ def _check_training(model: HfModel, causal: bool, length: int) -> None:
         raise ValueError(f"its logits have the shape {tuple(logits.shape)}, not {expected}")
     logits.logsumexp(-1).mean().backward()
     if causal:
-        refuse_looking_ahead(model)
+        search_for_looking_ahead(model, length)
 
 
 def _check_saving(

@@ -19,6 +19,11 @@ from makelm.planning.flops import Flops
 
 LARGEST_REAL_TRIAL = 200e6
 """In parameters."""
+_FIRST_ORDINARY = 4
+"""Lower token ids may be special."""
+_GRADIENT_ROUNDING, _LOGIT_ROUNDING = 1e-5, 1e-3
+"""The shares up to which an effect of later tokens is rounding, as that of an FFT is."""
+_SHORT_ROW, _LONG_ROW = 16, 256
 
 
 def logits_of(model: Any, **inputs: Any) -> Tensor:
@@ -36,9 +41,11 @@ def count_flops(model: Any, length: int) -> Flops | None:
     is_small = model.num_parameters() <= LARGEST_REAL_TRIAL
     for device in ("meta", "cpu") if is_small else ("meta",):
         with suppress(Exception), torch.random.fork_rng(devices=[]), torch.no_grad():
+            # Where a router decides the work, it needs varied tokens, and the same in every run.
+            torch.default_generator.manual_seed(0)
             with torch.device(device):
                 twin = type(model)._from_config(copy.deepcopy(model.config)).eval()
-                ids = torch.arange(length)[None] % 4 + 4
+                ids = _random_ids(twin, length)
             # transformers looks at no values where tensors are fake.
             mode = FakeTensorMode(allow_non_fake_inputs=True) if device == "meta" else nullcontext()
             counter, watch = FlopCounterMode(display=False), _UncountedKernels()  # type: ignore[no-untyped-call]
@@ -64,7 +71,55 @@ def refuse_looking_ahead(model: Any) -> None:
     """transformers also loads encoders as causal LMs, and their loss would look splendid."""
     was_training = model.training
     model.eval()
-    # A gradient is exactly zero where nothing flows, while outputs may differ by rounding.
+    leaks = _gradient_leaks(model, torch.arange(4, 8, device=model.device)[None], 1)
+    model.train(was_training)
+    if leaks:
+        raise UserError(
+            f"this '{model.config.model_type}' model sees the tokens that it is to predict, "
+            "so it is not a causal LM. Use a decoder, such as 'gpt2' or 'llama'."
+        )
+
+
+def search_for_looking_ahead(model: Any, length: int) -> None:
+    """The thorough check, for a user's class on the CPU. It spoils the weights and the RNG."""
+    model.eval()
+    torch.default_generator.manual_seed(0)
+    for weight in model.parameters():
+        # A projection or a gate that starts at zero would hide all that lies behind it.
+        if weight.is_floating_point() and (weight.abs() < 1e-3).all():
+            weight.data += 0.1 * torch.randn_like(weight)
+    # Pooling and chunks leak only at some positions.
+    short, long = min(length, _SHORT_ROW), min(length, _LONG_ROW)
+    cases = [(short, cut) for cut in range(1, short // 2 + 1)] + [(long, max(1, long - 3))]
+    for size, cut in cases if length > 1 else ():
+        # Twice, since rounding may once tip a router's choice.
+        if _gradient_leaks(model, _random_ids(model, size), cut) or all(
+            _logits_leak(model, size, cut) for _ in range(2)
+        ):
+            raise UserError(
+                f"{type(model).__name__} sees the tokens that it is to predict: in eval mode, the "
+                f"logits up to position {cut - 1} of {size} depend on later ones. Check its masks, "
+                "and any pooling, normalisation or routing across positions."
+            )
+
+
+def _random_ids(model: Any, length: int) -> Tensor:
+    return torch.randint(_FIRST_ORDINARY, model.config.get_text_config().vocab_size, (1, length))
+
+
+@torch.no_grad()
+def _logits_leak(model: Any, length: int, cut: int) -> bool:
+    """Finds what no gradient shows, such as a choice among the positions."""
+    ids = _random_ids(model, length)
+    changed = torch.cat([ids[:, :cut], _random_ids(model, length - cut)], 1)
+    with torch.random.fork_rng(devices=[]):
+        before = logits_of(model, input_ids=ids)
+    gaps = (logits_of(model, input_ids=changed) - before)[0].abs()
+    return bool(gaps[:cut].max() > _LOGIT_ROUNDING * gaps.max())
+
+
+def _gradient_leaks(model: Any, ids: Tensor, cut: int) -> bool:
+    """Whether the logits before position `cut` depend on the embeddings from there on."""
     embedded: list[Tensor] = []
 
     def keep(_: nn.Module, __: object, output: Tensor) -> Tensor:
@@ -72,11 +127,7 @@ def refuse_looking_ahead(model: Any) -> None:
         return embedded[-1].clone()
 
     with model.get_input_embeddings().register_forward_hook(keep), torch.enable_grad():
-        logits = logits_of(model, input_ids=torch.arange(4, 8, device=model.device)[None])
-        (slopes,) = torch.autograd.grad(logits[0, 0].logsumexp(-1), embedded[0])
-    model.train(was_training)
-    if slopes.flatten(0, -2)[1:].any():
-        raise UserError(
-            f"this '{model.config.model_type}' model sees the tokens that it is to predict, "
-            "so it is not a causal LM. Use a decoder, such as 'gpt2' or 'llama'."
-        )
+        logits = logits_of(model, input_ids=ids)
+        (slopes,) = torch.autograd.grad(logits[0, :cut].logsumexp(-1).sum(), embedded[0])
+    sizes = slopes.flatten(0, -2).float().abs()
+    return bool(sizes[cut:].max() > _GRADIENT_ROUNDING * sizes.max())
