@@ -6,6 +6,8 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,11 +16,12 @@ import yaml
 from support.gpt import tiny_gpt, tiny_lm
 from support.instructions import DATASETS, tiny_model, tiny_sft
 from support.own_models import write_own_models
-from support.studies import Project, tiny_glue
+from support.studies import Project, tiny_glue, write_corpus
 
 from makelm.cli.main import main
 from makelm.data.tokenizers.loading import load_hf_tokenizer
-from makelm.export.card import _public
+from makelm.export.card import _metadata, _public
+from makelm.export.provenance import find_model
 from makelm.models.folders import load_model
 from makelm.models.text_models import load_text_model, model_input
 from makelm.planning.model_code import trusting
@@ -223,3 +226,50 @@ def test_a_workdir_copied_without_links_gives_the_same_folder(study, exported, t
     assert export(study, copy / "results" / "models" / name, tmp_path / "out") == 0
     for file in ("README.md", "model.safetensors"):
         assert (tmp_path / "out" / file).read_bytes() == (exported / name / file).read_bytes()
+
+
+@pytest.fixture(scope="module")
+def mixed_card(tmp_path_factory):
+    """Of a model that has one corpus, though its step reads three more texts."""
+    folder = tmp_path_factory.mktemp("mixed")
+    datasets = {"text": {"path": "corpus.txt", "filters": ["decontaminate"]}}
+    for seed, name in enumerate(("unused", "scored", "benchmark"), 1):
+        datasets[name] = {"path": write_corpus(folder / f"{name}.txt", 60, seed).name}
+    gpt = tiny_gpt(corpus=["text", "unused"], corpus_weights=[1, 0], validation_corpus="scored")
+    gpt["tokenizer"]["corpus"] = "text"
+    evaluate = {"lm": tiny_lm(dataset="benchmark", max_examples=1)}
+    project = Project(folder, datasets=datasets, pretrain={"gpt": gpt}, evaluate=evaluate)
+    project.run(activation_checkpointing=True)
+    assert export(project, "gpt", folder / "out") == 0
+    return project, card_of(folder / "out")
+
+
+def test_the_card_s_data_is_what_the_model_was_trained_on(mixed_card):
+    lines = table(mixed_card[1], "## Data")
+    assert {line[1].partition(":")[0]: re.findall(r"\w+\.txt", line[2]) for line in lines} == {
+        "tokenizer": ["corpus.txt"],
+        "corpus": ["corpus.txt"],
+        "corpus of weight 0, not trained on": ["unused.txt"],
+        "validation corpus": ["scored.txt"],
+    }
+
+
+def test_the_hub_is_told_only_of_datasets_that_were_trained_on(mixed_card, monkeypatch):
+    project, _ = mixed_card
+    model = find_model("gpt", project.workdir, None)
+    manifest = model.results.stored.manifest
+
+    def as_if_from_the_hub(step):
+        found = manifest(step)
+        if path := found.inputs.get("corpus", {}).get("path"):
+            found = replace(found, settings={"repo": Path(path).stem, "subset": None})
+        return found
+
+    monkeypatch.setattr(model.results.stored, "manifest", as_if_from_the_hub)
+    assert _metadata(model, model.folder)["datasets"] == ["corpus"]
+
+
+def test_the_card_s_flops_are_the_table_s_even_with_recomputation(mixed_card):
+    project, card = mixed_card
+    (row,) = project.rows(entry="gpt")
+    assert table(card, "## Compute")[0][2] == f"{float(row['flops']):.2e}"

@@ -14,6 +14,7 @@ from makelm.config.resources import Resources
 from makelm.export.loading import ADAPTER, TASKS, auto_class_name, loading_code
 from makelm.export.provenance import Provenance, Score, Training
 from makelm.planning.decisions import DECIDING_ROLES
+from makelm.planning.mixtures import VALIDATION
 from makelm.planning.model_checks import BASE_LINK, is_adapter, read_config
 from makelm.planning.runs import describe
 from makelm.planning.steps import Stored
@@ -69,6 +70,7 @@ def _metadata(model: Provenance, folder: Path) -> dict[str, Any]:
         (role, origin)
         for training in model.trainings[::-1]
         for role, source in training.manifest.inputs.items()
+        if role != VALIDATION and not _has_no_weight(training.manifest, role)
         for origin in _upstream(source, stored)
     )
     hub = [(role, one) for role, one in origins if "repo" in one.settings]
@@ -168,9 +170,20 @@ def _upstream(source: Source, stored: StoredSteps) -> Iterator[Manifest]:
         manifest := stored.manifest(Stored(source["stage"], source["key"]))
     ):
         yield manifest
-        for role, parent in manifest.inputs.items():
+        for role, parent in _made_from(manifest).items():
             if "tokenizer" not in role:  # It has a line of its own.
                 yield from _upstream(parent, stored)
+
+
+def _made_from(step: Manifest) -> dict[str, Source]:
+    """Its inputs, but for the benchmarks' examples that decontamination drops."""
+    return {role: source for role, source in step.inputs.items() if not role.startswith("set.")}
+
+
+def _has_no_weight(training: Manifest, role: str) -> bool:
+    weights = training.settings.get("corpus_weights") or ()
+    unused = (f"corpus.{index}" for index, weight in enumerate(weights) if not weight)
+    return role.removeprefix("megatron.") in unused
 
 
 def _data(training: Manifest, stored: StoredSteps) -> Iterator[list[str]]:
@@ -178,12 +191,13 @@ def _data(training: Manifest, stored: StoredSteps) -> Iterator[list[str]]:
         if role in DECIDING_ROLES or source.get("stage") in ("pretrain", "finetune", "evaluate"):
             continue
         steps = list(_upstream(source, stored))
-        inputs = [source, *(one for step in steps for one in step.inputs.values())]
+        inputs = [source, *(one for step in steps for one in _made_from(step).values())]
         origins = [_local(one) for one in inputs if "path" in one]
         origins += [_remote(step) for step in steps if not step.inputs]
         yield [
             _title(training),
             role.partition(".")[0].replace("_", " ")
+            + " of weight 0, not trained on" * _has_no_weight(training, role)
             + (f": {_public(steps[0].name)}" if steps else ""),
             "; ".join(_unique(origins)) or "no longer stored",
             _size(steps[0].result) if steps else "",
@@ -227,7 +241,7 @@ def _compute(training: Training) -> list[str]:
         count, unit = resources.gpus * resources.nodes, "GPU"
     else:
         count, unit = (resources.threads or 1) * resources.num_ranks, "core"
-    flops = training.tokens * manifest.measurements.get("flops_per_token", 0)
+    flops = training.tokens * manifest.measurements.get("model_flops_per_token", 0)
     versions = {"makelm": manifest.code["version"], **manifest.packages}
     return [
         _title(manifest) + ("" if training.is_final else ", up to a snapshot"),
