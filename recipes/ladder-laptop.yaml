@@ -1,5 +1,6 @@
-# How much compute does Muon save over AdamW? Three sizes at three budgets, for a laptop's CPU.
-# Put your own idea in place of one arm. It downloads from the Hugging Face hub.
+# How much compute does Muon save over AdamW? Three sizes at four budgets, for a laptop's CPU.
+# Put your own idea in place of one arm, and tune each rate: an untuned baseline flatters the other.
+# It downloads from the Hugging Face hub.
 datasets:
   wiki: {hf: wikimedia/wikipedia, subset: 20231101.en, max_documents: 4000}
 
@@ -13,7 +14,7 @@ pretrain:
     batch_size: 16
     matrix:
       model.layers: [1, 2, 3]
-      tokens: [125k, 250k, 500k]
+      tokens: [60k, 125k, 250k, 500k]
       optimizer:
         adamw: {optimizer: adamw, learning_rate: 2e-3}
         muon: {optimizer: muon}
