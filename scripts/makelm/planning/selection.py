@@ -193,8 +193,8 @@ def find_tuned(builder: Builder, config: Config[Any], labels: Labels) -> Tuned:
         raise error(f"{len(found)} arms of '{name}' fit {describe(labels) or 'this entry'}. {hint}")
     if not (found and found[0].selection):
         raise error(f"'{name}' selects nothing for {describe(labels) or 'it'}. Give it a 'grid'.")
-    for theirs in found[0].configs.values():
-        _require_own_arm(config, theirs)
+    for tried in found[0].configs.values():
+        _require_own_arm(config, tried)
     return found[0]
 
 
