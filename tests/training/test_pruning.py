@@ -5,7 +5,7 @@ from support.gpt import tiny_gpt
 from support.instructions import DATASETS, tiny_sft
 from support.interruptions import count_updates, fail_after, weight_files
 from support.spans import tiny_tagging, write_span_files
-from support.studies import Project, tiny_bert, tiny_glue
+from support.studies import SAMPLES, Project, tiny_bert, tiny_glue
 
 from makelm.errors import UserError
 from makelm.launch.profile import find_profile, read_profile
@@ -145,6 +145,22 @@ def test_a_configuration_that_is_pruned_in_one_grid_runs_in_another(tmp_path):
     project.study["pretrain"]["tried"]["grid"] = {"learning_rate": [1e-5, 1e-4]}
     assert count_updates(project) == 2 * 2 + 4
     assert [row["learning_rate"] for row in project.rows(status="ok")] == ["0.0001"]
+
+
+def test_one_more_metric_repeats_no_rung(tmp_path):
+    files = {"train": "train.tsv", "validation": "dev.tsv"}
+    task = {split: str(SAMPLES / "SST-2" / name) for split, name in files.items()}
+    task |= {"kind": "regression", "metrics": ["pearson"]}  # So that the rung is no tie.
+    tried = tiny_glue(dataset=None, tasks=None, custom_tasks={"own": task}, steps=8, prune=HALVING)
+    tried["grid"] = {"learning_rate": [1e-5, 1e-2]}
+    project = Project(tmp_path, pretrain={"bert": tiny_bert(steps=1)}, finetune={"tried": tried})
+    assert count_updates(project) == 1 + 2 * 4 + 4
+    task["metrics"] = ["pearson", "spearmanr"]
+    assert count_updates(project) == 0
+    assert project.rows(metric="spearmanr", status="ok")
+    remove_garbage(store := Store(project.workdir), find_garbage(store))
+    tried["prune"] = False
+    assert count_updates(project) == 4
 
 
 def test_pruning_that_cannot_work_is_refused_or_named(tmp_path, caplog):

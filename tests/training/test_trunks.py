@@ -1,5 +1,6 @@
 """Budgets under `wsd` share a trunk, and each run equals that run made alone."""
 
+import gzip
 import itertools
 import math
 from pathlib import Path
@@ -108,6 +109,22 @@ def test_gc_keeps_the_trunk_of_the_last_run_while_the_file_says_otherwise(tmp_pa
     del gpt["learning_rate"]
     gpt["matrix"]["steps"] = [10]
     assert count_updates(project) == 6
+
+
+def test_a_reused_run_brings_its_trunk_along(tmp_path):
+    project, alone = ladder(tmp_path, [5], snapshots=[2]), ladder(tmp_path / "alone", [10])
+    project.run()
+    for each in (project, alone):
+        packed = gzip.compress(each.corpus.read_bytes(), mtime=0)
+        each.corpus.with_suffix(".txt.gz").write_bytes(packed)
+        each.study["datasets"]["text"]["path"] = "corpus.txt.gz"
+    assert count_updates(project) == 0
+    remove_garbage(store := Store(project.workdir), find_garbage(store))
+    project.study["pretrain"]["gpt"]["matrix"]["steps"] = [5, 10]
+    assert count_updates(project) == 6 and counted_updates(project) == 11
+    alone.study = project.study
+    alone.run()
+    assert digests(project) == digests(alone)
 
 
 def test_a_snapshot_from_a_broken_cooldown_stays_off_the_trunk(tmp_path):

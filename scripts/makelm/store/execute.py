@@ -21,7 +21,7 @@ from makelm.planning.decisions import DECIDING_ROLES, GATE, PRUNED, RUNG, SELECT
 from makelm.planning.model_checks import enforce
 from makelm.planning.model_code import trusting
 from makelm.planning.steps import Local, Step, Stored, digest_of
-from makelm.planning.trunks import rungs_trunk_of, trunk_of
+from makelm.planning.trunks import rungs_trunk_of
 from makelm.plugins import blaming, load_function
 from makelm.store.builds import Build
 from makelm.store.context import StepContext
@@ -37,7 +37,7 @@ from makelm.store.reuse import (
 from makelm.store.scratch import adopt_checkpoints, open_scratch
 from makelm.store.store import DIVERGED, FAILURE, LOG, SCRATCH, Store, remove
 from makelm.store.time_limits import LIMITS
-from makelm.store.trunks import trunks_folder
+from makelm.store.trunks import copy_points, step_of, trunks_folder, trunks_on
 from makelm.store.twins import Twins, may_have_twin
 from makelm.store.watch import Disturbed, Watch
 
@@ -141,7 +141,7 @@ class Executor:
                 context.input_results[role] = parent.result
             inputs[role] = self._twins.record(step, role, parent)
         name = digest_of({role: item["digest"] for role, item in inputs.items() if role != GATE})
-        read = {role: one["digest"] for role, one in inputs.items() if role not in DECIDING_ROLES}
+        read = _digests_read(inputs)
         if watch.num_local_files > _MAX_GUARDED_FILES:
             name, read[""] = digest_of([name, watch.digest()]), watch.digest()
         if self.reuses and not self.rank and step.kind.stage in ("pretrain", "finetune"):
@@ -150,12 +150,7 @@ class Executor:
         context.folder.mkdir(exist_ok=True)
         context = replace(context, scratch=scratch.folder)
         if self.reuses:
-            # Like a scratch folder, it holds work on these very inputs, by code this correct.
-            version = digest_of([read, scratch.corrections])
-            trunk, rungs = (
-                trunks_folder(self.store) / found / version if found else None
-                for found in (trunk_of(step), rungs_trunk_of(step))
-            )
+            trunk, rungs = trunks_on(self.store, step, read, scratch.corrections)
             context = replace(context, trunk=trunk, rungs=rungs)
         return _Attempt(context, inputs, watch, scratch.corrections)
 
@@ -221,12 +216,14 @@ class Executor:
                 with self._watching(attempt):
                     amend = load_function(function)
                     amended = replace(context, measurements=measurements)
-                    # A rung has no model to amend.
-                    new_result = None if RUNG in step.settings else amend(amended, result)
+                    # A rung has no model to score on other inputs.
+                    lacks_model = RUNG in step.settings and step.kind.reuse.roles
+                    new_result = None if lacks_model else amend(amended, result)
                 if new_result is None:
                     self.store.clear_outputs(output)
                     continue
                 result, outputs = new_result, self.store.seal_outputs(output)
+            self._take_trunks(attempt, had, is_amended=bool(function))
             log.info("%s: reused %s, which had the same settings and inputs", step.name, had.key)
             return replace(
                 had, key=step.key, name=step.name, settings=step.settings,
@@ -235,6 +232,17 @@ class Executor:
                 reused_from=had.run[0],
             )  # fmt: skip
         return None
+
+    def _take_trunks(self, attempt: _Attempt, twin: Manifest, *, is_amended: bool) -> None:
+        """The twin's checkpoints, for longer runs and later rungs."""
+        context, read = attempt.context, _digests_read(twin.inputs)
+        theirs = trunks_on(self.store, step_of(twin), read, attempt.corrections)
+        # Theirs may have another chat template, which a diverged twin doesn't tell.
+        with_snapshots = not is_amended and twin.status == "ok"
+        for source, trunk in zip(theirs, (context.trunk, context.rungs), strict=True):
+            if source and trunk:
+                with suppress(OSError):  # They only save time.
+                    copy_points(source, trunk, context.key, with_snapshots=with_snapshots)
 
     def _commit(self, step: Step, manifest: Manifest) -> None:
         fence.confirm()
@@ -322,6 +330,10 @@ class Executor:
             logger.removeHandler(handler)
             with suppress(OSError):
                 handler.close()
+
+
+def _digests_read(inputs: Inputs) -> dict[str, str]:
+    return {role: one["digest"] for role, one in inputs.items() if role not in DECIDING_ROLES}
 
 
 def _pruned(step: Step, context: StepContext) -> dict[str, Any] | None:

@@ -5,6 +5,7 @@ so many updates. They only save time: a step that finds none trains from the sta
 """
 
 import logging
+import math
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -48,6 +49,15 @@ def step_of(manifest: Manifest) -> Step:
     return Step(kind, manifest.key, manifest.name, "", settings, manifest.keyed_settings, inputs)
 
 
+def trunks_on(
+    store: Store, step: Step, read: Mapping[str, str], corrections: list[str]
+) -> list[Path | None]:
+    """The step's trunk and that of its rungs. Like a scratch folder, each holds work on inputs with
+    these very digests, by code this correct."""
+    version, names = digest_of([read, corrections]), (trunk_of(step), rungs_trunk_of(step))
+    return [trunks_folder(store) / name / version if name else None for name in names]
+
+
 def stored_updates(store: Store, name: str) -> set[int]:
     """Where the trunk has checkpoints."""
     return set(map(updates_at, (trunks_folder(store) / name).glob(f"*/{_POINTS}")))
@@ -73,6 +83,22 @@ def add_point(trunk: Path, updates: int, checkpoint: Path, key: str) -> None:
     for name in names:
         _link(scratch / name, unfinished / name)
     write_json(unfinished / _CHECKSUMS, {name: checksum(unfinished / name) for name in names})
+    _publish(unfinished, point)
+
+
+def copy_points(source: Path, trunk: Path, key: str, *, with_snapshots: bool) -> None:
+    """Give `trunk` the checkpoints of one that has the same updates under another name."""
+    unfinished = trunk / f".{key}.tmp"
+    for point in points_of(source, math.inf):
+        if (trunk / point.name).exists() or (any(point.glob("*/")) and not with_snapshots):
+            continue
+        remove(unfinished)
+        for path in filter(Path.is_file, point.rglob("*")):
+            _link(path, unfinished / path.relative_to(point))
+        _publish(unfinished, trunk / point.name)
+
+
+def _publish(unfinished: Path, point: Path) -> None:
     sync(unfinished)
     try:
         unfinished.rename(point)
