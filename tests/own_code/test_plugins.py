@@ -7,10 +7,12 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from support.gpt import tiny_gpt
+from support.gpt import tiny_gpt, tiny_lm
+from support.own_models import write_own_models
 from support.studies import ROOT, Project, tiny_bert
 
 from makelm import UserError
+from makelm.cli.main import main
 from makelm.launch.config_checks import check_model_configs
 from makelm.metrics.scores import read_examples
 
@@ -135,6 +137,16 @@ def test_an_objective_s_setting_changes_its_training_and_not_its_held_out_exampl
     first, second = (one["result"]["scores"][0] for one in project.manifests("pretrain").values())
     assert first["fingerprint"] == second["fingerprint"]
     assert first["value"] != second["value"]
+
+
+def test_what_follows_a_model_with_uncounted_flops_still_plans(tmp_path, capsys):
+    entry = tiny_gpt({"type": "code/same.py:Gpt"}, objective="z_loss.py:ZLoss", steps=1)
+    project = study(tmp_path, pretrain={"gpt": entry})
+    write_own_models(project.folder / "code")
+    project.run()
+    project.study["evaluate"] = {"lm": tiny_lm()}
+    assert main(["plan", str(project.save()), "--workdir", str(project.workdir)]) == 0
+    assert "can't be counted" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,7 @@ def test_tokens_and_disk_in_an_empty_workdir_are_near_what_a_run_then_gives(tmp_
         "bert": tiny_bert(model=wide, snapshots=[3]),
         "gpt": tiny_gpt(wide, steps=None, tokens=1024),
         "llama": tiny_gpt(wide | {"type": "llama", "kv_heads": 1}, steps=2),
+        "qwen3": tiny_gpt(wide | {"type": "qwen3"}, steps=2),
         "vae": tiny_vae(model=wide, steps=3),
     }
     evaluate = {"lm": tiny_lm(), "latent": tiny_scoring(max_examples=4, importance_samples=2)}

@@ -105,10 +105,12 @@ class Models:
 
     def _counted(self, node: Node, vocab_size: int) -> tuple[int, Flops]:
         """A plug-in's parameters and FLOPs. Its file may have changed since a finished step ran."""
+        uncounted = Unknown(f"the operations of {node.settings['model']['type']} can't be counted")
         if node.manifest:
-            forward = node.manifest.measurements["model_flops_per_token"] / 3
+            if not (training := node.manifest.measurements.get("model_flops_per_token")):
+                raise uncounted
             head = 2 * node.settings["model"]["hidden_size"] * vocab_size
-            return node.result["parameters"], Flops(forward - head, head)
+            return node.result["parameters"], Flops(training / 3 - head, head)
         settings = {name: node.settings[name] for name in ("model", "sequence_length")}
         arguments = (
             settings,
@@ -123,7 +125,7 @@ class Models:
                 self._plugins[request] = count(*arguments)
         parameters, flops = self._plugins[request]
         if flops is None:
-            raise Unknown(f"the operations of {settings['model']['type']} can't be counted here")
+            raise uncounted
         return parameters, flops
 
     def _vocabulary(self, source: Source) -> int:

@@ -39,6 +39,8 @@ class ArchitectureSpec(Spec):
     head: Produces | None = None
     """What it is pretrained as. Any shape of that is known to build, so planning doesn't try."""
     positions: Literal["learned", "rotary", "relative"] = "learned"
+    head_width: int | None = None
+    """Its default `head_dim`, if that is not the width over the heads."""
     gated: bool = False
     biases: bool = True
     tied_embeddings: bool = True
@@ -57,8 +59,10 @@ class ArchitectureSpec(Spec):
     def shape(self, model: Mapping[str, Any], vocab_size: int) -> Shape:
         """From a study's `model` settings."""
         width, inner = model["hidden_size"], model["intermediate_size"]
-        keys = width * (model.get("kv_heads") or model["heads"]) // model["heads"]
-        return Shape(model["layers"], width, inner, vocab_size, self.gated, None, keys)
+        given = (model.get("config") or {}).get("head_dim")
+        head = given if type(given) is int else self.head_width or width // model["heads"]
+        queries, keys = head * model["heads"], head * (model.get("kv_heads") or model["heads"])
+        return Shape(model["layers"], width, inner, vocab_size, self.gated, queries, keys)
 
     def ties_head(self, config: Mapping[str, Any] | None) -> bool:
         """Given a study's `model.config`."""

@@ -5,6 +5,7 @@ SPEC = ArchitectureSpec(
     model_types=("qwen3",),
     head="causal LM",
     positions="rotary",
+    head_width=128,
     gated=True,
     biases=False,
     tied_embeddings=False,
