@@ -130,7 +130,7 @@ def _starts_by_grid(logs: Array, observed: Array) -> Array:
     factors = (np.linalg.pinv(powers) @ losses).clip(1e-4 * losses.min())
     best = ((powers @ factors - losses) ** 2).sum(1).argmin(0)
     logged = np.log(factors[best, :, np.arange(len(best))])
-    return np.insert(logged, np.arange(2, logged.shape[1] + 1), grid[best], axis=1)
+    return np.asarray(np.insert(logged, np.arange(2, logged.shape[1] + 1), grid[best], axis=1))
 
 
 def _terms(rows: Array, logs: Array) -> Array:
