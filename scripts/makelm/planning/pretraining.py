@@ -22,6 +22,7 @@ from makelm.planning.pretraining_checks import (
     check_size_axis,
     leak_notes,
     warn_of_many_passes,
+    warn_of_unused_router_loss,
 )
 from makelm.planning.runs import Model, Table
 from makelm.planning.sources import (
@@ -167,6 +168,7 @@ def plan_pretraining(
             if config.settings.flops and plugin_reference(entry.raw["objective"]):
                 raise config.error("flops", "your own loss's FLOPs are unknown. Use 'tokens'.")
             check_size_axis(builder, config)
+            warn_of_unused_router_loss(builder, config)
             _warn_of_long_warmup(builder, config)
         validation = getattr(first.settings, "validation_corpus", None)
         scored = [validation] if validation else first.settings.corpus

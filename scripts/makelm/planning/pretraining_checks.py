@@ -15,6 +15,7 @@ from makelm.planning.runs import Model
 from makelm.planning.sources import corpus_input
 from makelm.planning.steps import Local, Step, StepType, Stored
 from makelm.planning.sweep import SELECT
+from makelm.registry import plugin_reference
 
 # Muennighoff et al. 2023 find four passes nearly as good as new text, and later ones worth less.
 MANY_PASSES = 10
@@ -22,6 +23,7 @@ LEAKED = "was trained on a part of"
 """How the report knows the note of a leak."""
 _BYTES_PER_TOKEN, _BYTES_PER_ID = 4, 2
 _COMPRESSION = 3
+_ROUTER_LOSS = ("output_router_logits", "router_aux_loss_coef", "router_z_loss_coef")
 _SAME_TEXT = (*SOURCES, "subset", "split", "text_column")
 
 
@@ -150,6 +152,17 @@ def check_head_scale(config: Config[Any], kind: StepType) -> None:
     if config.settings.optimizer.head_scale != 1 and is_known and spec.ties_head(model.config):
         problem = f"{model.type}'s head is tied to its embeddings"
         raise config.error("optimizer.head_scale", f"{problem}. Use 'embedding_scale' instead.")
+
+
+def warn_of_unused_router_loss(builder: Builder, config: Config[Any]) -> None:
+    """An objective of the user's own may add it."""
+    fields = config.settings.model.config or {}
+    for name in (name for name in _ROUTER_LOSS if fields.get(name)):
+        if not plugin_reference(config.entry.raw["objective"]):
+            builder.warn(
+                f"{config.place('model', 'config', name)}: '{name}' has no effect, since only the "
+                "logits are trained on. Add the router's loss in an objective of your own."
+            )
 
 
 def _model_fields(overrides: Iterable[Override]) -> dict[str, Any]:
