@@ -42,6 +42,15 @@ lease.Lease.is_overdue = lambda self, is_overdue=lease.Lease.is_overdue: (
 wait_for("back")
 (context.folder / "output").unlink()
 """,
+    "suspended, with a thread that writes while the process ends": """
+from makelm.locks import lease
+import os, signal, threading, time
+ending = threading.Event()
+lease.Lease.release = lambda self: (ending.set(), time.sleep(0.5))
+write = lambda: (ending.wait(), (context.folder / "output").write_text("late"))
+threading.Thread(target=write).start()
+os.kill(os.getpid(), signal.SIGSTOP)
+""",
 }
 
 

@@ -32,6 +32,7 @@ class _Held:
         # Reentrant, for signal handlers and for the audit hook, which a renewal sets off too.
         self.mutex = threading.RLock()
         self.renewing = False
+        self.exiting = False
 
 
 _held = _Held()
@@ -60,6 +61,10 @@ def confirm() -> None:
     for lease in list(_held.leases):
         while lease.is_overdue() and _renew(lease):
             pass
+    # Checked last: a thread that ends the process sets this, and then empties the list above.
+    if _held.exiting:
+        with _held.mutex:  # That thread keeps it to the end, so all others stop here.
+            pass
 
 
 @functools.cache
@@ -70,6 +75,8 @@ def _release_at_exit() -> None:
 
     def release_and_exit(status: int) -> NoReturn:
         try:
+            _held.mutex.acquire()
+            _held.exiting = True
             _release_all()
         finally:
             exit_now(status)
